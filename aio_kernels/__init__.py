@@ -1,0 +1,19 @@
+"""Locked, aligned memory and asynchronous direct file I/O for tensors. See docs/aio.md."""
+
+from aio_kernels._file import File
+from aio_kernels._handle import aio_handle
+from aio_kernels._memory import ALIGNMENT, is_io_memory, is_locked, locked_empty
+from aio_kernels._queue import IoQueue
+from aio_kernels._request import Priority, Request
+
+__all__ = [
+    "ALIGNMENT",
+    "File",
+    "IoQueue",
+    "Priority",
+    "Request",
+    "aio_handle",
+    "is_io_memory",
+    "is_locked",
+    "locked_empty",
+]

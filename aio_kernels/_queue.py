@@ -1,0 +1,169 @@
+"""The queue that runs reads and writes."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from aio_kernels import _native
+from aio_kernels._checks import LARGEST_SIZE, report_dropped_failure, warn_once, whole_number
+from aio_kernels._file import File
+from aio_kernels._memory import ALIGNMENT
+from aio_kernels._request import Priority, Progress, Request
+from aio_kernels._staging import Stager
+from aio_kernels._tensors import check_dense, check_no_overlap, extent_bytes, in_host_memory
+
+ENGINES = ("io_uring", "linux_aio", "threads")
+DEFAULT_THREADS = 8
+MAX_BLOCK_SIZE = 1 << 30
+MAX_QUEUE_DEPTH = 4096
+MAX_THREADS = 256
+
+live_queues: weakref.WeakSet[IoQueue] = weakref.WeakSet()
+# Called with each new queue; this is how tests put faults into queues that other code makes.
+on_new_queue: list[Callable[[IoQueue], None]] = []
+
+
+class IoQueue:
+    """Moves tensors to and from files in the background. Any thread may use it.
+
+    Requests are not ordered: wait for a write before using the same bytes of the file in another request.
+
+    Args:
+        engine: ``io_uring``, ``linux_aio``, ``threads`` or ``auto``, which takes the first of those that
+            works. The default is ``OFFLOAD_AIO_ENGINE``, or else ``auto``.
+        block_size: The most bytes in one system call, rounded up to `ALIGNMENT`.
+        queue_depth: The most blocks in flight.
+        threads: The most worker threads, started as needed. They copy and make the blocking calls.
+    """
+
+    def __init__(
+        self,
+        *,
+        engine: str | None = None,
+        block_size: int = 1 << 20,
+        queue_depth: int = 128,
+        threads: int = DEFAULT_THREADS,
+    ) -> None:
+        block_size = whole_number("block_size", block_size, 1, MAX_BLOCK_SIZE)
+        self.engine, self._native = _start(
+            engine,
+            block_size + -block_size % ALIGNMENT,
+            whole_number("queue_depth", queue_depth, 1, MAX_QUEUE_DEPTH),
+            whole_number("threads", threads, 1, MAX_THREADS),
+        )
+        self._stager = Stager(self._native)
+        self._closed = False
+        live_queues.add(self)
+        for callback in on_new_queue:
+            callback(self)
+
+    def read(
+        self, file: File, offset: int, tensor: torch.Tensor, priority: Priority = Priority.DEMAND
+    ) -> Request:
+        """Start to fill ``tensor``, in row-major order, from the bytes at ``offset``.
+
+        Do not use or resize the tensor until the request is done.
+        """
+        return self._submit(False, file, offset, tensor, priority)
+
+    def write(
+        self, file: File, offset: int, tensor: torch.Tensor, priority: Priority = Priority.DEMAND
+    ) -> Request:
+        """Start to write the bytes of ``tensor``, in row-major order, at ``offset``.
+
+        Do not change or resize the tensor until the request is done.
+        """
+        return self._submit(True, file, offset, tensor, priority)
+
+    def close(self) -> None:
+        """Finish all pending requests, then return the threads, descriptors and bounce memory."""
+        self._closed = True
+        self._drain()
+        self._native.close()
+
+    def __enter__(self) -> IoQueue:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _drain(self) -> None:
+        self._stager.drain()
+        self._native.drain()
+
+    def _submit(
+        self, write: bool, file: File, offset: int, tensor: torch.Tensor, priority: Priority
+    ) -> Request:
+        if self._closed:
+            raise ValueError("this I/O queue is closed; make a new one")
+        if not isinstance(file, File):
+            raise TypeError(f"expected an aio_kernels.File, not {type(file).__name__}; use File.open(path)")
+        descriptors = file._open_descriptors(write)
+        if type(offset) is not int or not 0 <= offset <= LARGEST_SIZE:
+            offset = whole_number("offset", offset)
+        background = priority is not Priority.DEMAND and Priority(priority) is Priority.BACKGROUND
+        check_dense(tensor)
+        nbytes = tensor.nbytes
+        contiguous = tensor.is_contiguous()
+        if not contiguous and not write:
+            check_no_overlap(tensor)
+
+        progress: Progress
+        if nbytes == 0:
+            progress = self._native.submit(write, descriptors, file.path, offset, background, None, 0, 0, ())
+        elif not in_host_memory(tensor) or tensor.is_conj() or tensor.is_neg():
+            progress = self._stager.submit(write, descriptors, file.path, offset, background, tensor)
+        else:
+            # The storage, not the tensor: `tensor.data = other` must not free the bytes in flight.
+            storage = tensor.untyped_storage()
+            address, start = tensor.data_ptr(), storage.data_ptr()
+            if (
+                not start
+                or address + (nbytes if contiguous else extent_bytes(tensor)) > start + storage.nbytes()
+            ):
+                raise ValueError("the tensor's storage was freed or shrunk; give it memory again first")
+            run_bytes, dimensions = (nbytes, ()) if contiguous else _runs(tensor)
+            progress = self._native.submit(
+                write, descriptors, file.path, offset, background, storage, address, run_bytes, dimensions
+            )
+        return Request(progress, write, file.path, offset, nbytes)
+
+
+def _runs(tensor: torch.Tensor) -> tuple[int, Sequence[tuple[int, int]]]:
+    width = tensor.element_size()
+    return width, [(size, stride * width) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _start(engine: str | None, block_bytes: int, depth: int, threads: int) -> tuple[str, _native.Queue]:
+    setting = "engine"
+    if engine is None:
+        setting = "OFFLOAD_AIO_ENGINE"
+        engine = os.environ.get(setting, "").strip().lower() or "auto"
+    if engine != "auto" and engine not in ENGINES:
+        raise ValueError(f"{setting} must be one of auto, {', '.join(ENGINES)}; not {engine!r}")
+
+    refusals = []
+    for name in ENGINES if engine == "auto" else [engine]:
+        try:
+            queue = _native.Queue(name, block_bytes, depth, threads, report_dropped_failure)
+        except OSError as error:
+            refusals.append(f"{name} is unavailable ({error.strerror})")
+            last_errno = error.errno
+        else:
+            if refusals:
+                warn_once(f"engine {name}", "%s. Using the %s engine.", "; ".join(refusals), name)
+            return name, queue
+    advice = "" if engine == "auto" else f"; set {setting} to auto to use one that works"
+    raise OSError(last_errno, f"The I/O engine {'; '.join(refusals)}{advice}")
+
+
+@atexit.register
+def _finish_pending_requests() -> None:
+    # Queues stay open, because exit handlers that run after this one may still use them.
+    for queue in list(live_queues):
+        queue._drain()

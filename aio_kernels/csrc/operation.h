@@ -1,0 +1,52 @@
+// One piece of a transfer, sized for a single system call.
+#pragma once
+
+#include <sys/uio.h>
+
+#include "transfer.h"
+
+namespace aio {
+
+// How a part of a tensor maps onto what the kernel is asked to move.
+struct Piece {
+    Range range;
+    uint64_t lead_bytes;  // Read before the range, to start on a block.
+    uint64_t io_bytes;    // The lead, the range, and for a read the rest of the last block.
+    bool buffered;
+    bool bounced;
+
+    uint64_t nbytes() const { return range.end - range.begin; }
+};
+
+// Chooses the first piece of `range`. This is where the alignment contract is kept.
+Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes);
+
+struct Operation {
+    enum class Step { kGather, kMove, kScatter };
+
+    std::shared_ptr<Transfer> transfer;
+    Piece piece{};
+    Priority priority = Priority::kDemand;
+    char* buffer = nullptr;  // In the tensor, or in the bounce ring.
+    Step step = Step::kMove;
+    uint64_t moved_bytes = 0;
+    unsigned fruitless_attempts = 0;
+    bool direct_refused = false;
+
+    // The next system call, set by aim(), and its outcome: bytes moved, or minus an errno.
+    int fd = -1;
+    uint64_t file_offset = 0;
+    iovec span{};
+    int64_t result = 0;
+
+    bool is_write() const { return transfer->direction == Direction::kWrite; }
+    bool has_moved_all() const { return moved_bytes >= piece.lead_bytes + piece.nbytes(); }
+
+    void aim();
+    // Does the current step on the calling thread.
+    void run();
+};
+
+using Operations = std::vector<Operation*>;
+
+}  // namespace aio

@@ -1,0 +1,152 @@
+#include "pipeline.h"
+
+#include <fcntl.h>
+
+#include <stdexcept>
+
+namespace aio {
+
+namespace {
+
+// A smaller copy is over before a worker could have woken up.
+constexpr uint64_t kCopyOnWorkerBytes = 256 * kKiB;
+constexpr unsigned kMaxFruitlessAttempts = 1000;
+
+}  // namespace
+
+Pipeline::Pipeline(const std::string& engine, unsigned depth, unsigned threads, const Doorbell& doorbell)
+    : workers_(make_thread_engine(threads, doorbell)) {
+    if (engine == "io_uring") {
+        kernel_ = make_io_uring_engine(depth, doorbell);
+    } else if (engine == "linux_aio") {
+        kernel_ = make_linux_aio_engine(depth, doorbell);
+    } else if (engine != "threads") {
+        throw std::invalid_argument("unknown engine " + engine);
+    }
+    if (kernel_) probe(doorbell);
+}
+
+// A sandbox can allow an engine's set-up and still refuse its transfers.
+void Pipeline::probe(const Doorbell& doorbell) {
+    const Descriptor zeros(open("/dev/zero", O_RDONLY | O_CLOEXEC));
+    if (zeros.get() < 0) throw_errno("open /dev/zero");
+
+    struct Trial {
+        uint64_t word = ~uint64_t{0};
+        Operation operation;
+    };
+    auto trial = std::make_unique<Trial>();
+    Operation& operation = trial->operation;
+    operation.transfer =
+        std::make_shared<Transfer>(Direction::kRead, nullptr, 0, Layout(nullptr, 0), Priority::kDemand);
+    operation.fd = zeros.get();
+    operation.span = {&trial->word, sizeof trial->word};
+
+    Operations finished;
+    kernel_->submit({&operation}, finished);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+    while (finished.empty() && std::chrono::steady_clock::now() < deadline) {
+        doorbell.wait(100'000);
+        kernel_->collect(finished);
+    }
+    if (finished.empty()) {
+        static_cast<void>(trial.release());  // The kernel may yet write to it.
+        throw_errno("probe transfer", ETIMEDOUT);
+    }
+    if (operation.result < 0) throw_errno("probe transfer", static_cast<int>(-operation.result));
+    if (trial->word != 0) throw_errno("probe transfer", EIO);
+}
+
+void Pipeline::start(Operation& operation) {
+    operation.moved_bytes = 0;
+    operation.fruitless_attempts = 0;
+    operation.direct_refused = false;
+    if (operation.piece.bounced && operation.is_write()) {
+        copy(operation, Operation::Step::kGather);
+    } else {
+        move(operation);
+    }
+}
+
+void Pipeline::advance(Operations& ended) {
+    for (Operation* operation : faults_.take_due()) route(*operation);
+    if (kernel_) kernel_->collect(finished_);
+    workers_->collect(finished_);
+    do {
+        batch_.swap(finished_);
+        faults_.reorder(batch_);
+        for (Operation* operation : batch_) {
+            if (!continue_after_step(*operation)) ended.push_back(operation);
+        }
+        batch_.clear();
+        // Small copies finish at once. Let them catch up, so that one system call submits them all.
+        if (!finished_.empty()) continue;
+        if (!for_workers_.empty()) workers_->submit(for_workers_, finished_);
+        if (!for_kernel_.empty()) kernel_->submit(for_kernel_, finished_);
+        for_workers_.clear();
+        for_kernel_.clear();
+    } while (!finished_.empty());
+}
+
+void Pipeline::copy(Operation& operation, Operation::Step step) {
+    operation.step = step;
+    if (operation.piece.nbytes() >= kCopyOnWorkerBytes) {
+        for_workers_.push_back(&operation);
+    } else {
+        operation.run();
+        finished_.push_back(&operation);
+    }
+}
+
+void Pipeline::move(Operation& operation) {
+    operation.step = Operation::Step::kMove;
+    operation.aim();
+    if (faults_.admit(operation, finished_)) route(operation);
+}
+
+void Pipeline::route(Operation& operation) {
+    // What the kernel's engine turned away is retried with a blocking call, which cannot spin.
+    const bool blocking = !kernel_ || operation.piece.buffered || operation.fruitless_attempts > 0;
+    (blocking ? for_workers_ : for_kernel_).push_back(&operation);
+}
+
+bool Pipeline::continue_after_step(Operation& operation) {
+    if (operation.step == Operation::Step::kGather) {
+        move(operation);
+        return true;
+    }
+    if (operation.step == Operation::Step::kMove) {
+        if (operation.result < 0) return continue_after_error(operation, static_cast<int>(-operation.result));
+        if (operation.result == 0)
+            return continue_after_error(operation, operation.is_write() ? EIO : ENODATA);
+
+        operation.moved_bytes += operation.result;
+        operation.fruitless_attempts = 0;
+        if (!operation.has_moved_all()) {
+            // O_DIRECT cannot resume inside a block. The buffered call finds the rest, or the true error.
+            if (operation.moved_bytes % kAlignment != 0) operation.piece.buffered = true;
+            move(operation);
+            return true;
+        }
+        if (operation.piece.bounced && !operation.is_write()) {
+            copy(operation, Operation::Step::kScatter);
+            return true;
+        }
+    }
+    operation.result = 0;
+    return false;
+}
+
+bool Pipeline::continue_after_error(Operation& operation, int error) {
+    if (error == EINVAL && !operation.piece.buffered) {
+        operation.piece.buffered = operation.direct_refused = true;
+    } else if ((error != EINTR && error != EAGAIN) ||
+               ++operation.fruitless_attempts > kMaxFruitlessAttempts) {
+        operation.result = -error;
+        return false;
+    }
+    move(operation);
+    return true;
+}
+
+}  // namespace aio

@@ -1,0 +1,25 @@
+#include "transfer.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+#include <climits>
+
+namespace aio {
+
+void Event::set() {
+    if (state_.exchange(kSet, std::memory_order_acq_rel) == kAwaited) {
+        syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+    }
+}
+
+bool Event::wait(int64_t timeout_ms) {
+    uint32_t seen = kClear;
+    if (state_.compare_exchange_strong(seen, kAwaited) || seen == kAwaited) {
+        const timespec timeout{timeout_ms / 1000, timeout_ms % 1000 * 1'000'000};
+        syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, kAwaited, &timeout, nullptr, 0);
+    }
+    return is_set();
+}
+
+}  // namespace aio
