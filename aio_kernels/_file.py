@@ -36,7 +36,7 @@ class File:
 
     @classmethod
     def open(cls, path: StrPath, *, writable: bool = False) -> File:
-        """Open ``path``. If ``writable``, a missing file is created with mode 0600; none is ever truncated."""
+        """Open ``path``. ``writable`` creates a missing file with mode 0600, and never truncates."""
         name = os.fsdecode(path)
         # Without O_NONBLOCK, opening a named pipe by mistake would hang.
         access = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY

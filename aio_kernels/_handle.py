@@ -111,7 +111,7 @@ class aio_handle:
         file_offset: int = 0,
         **reserved: bool,
     ) -> int:
-        """`async_pread` or `sync_pread`. With ``validate``, the read is done and checked before returning."""
+        """`async_pread` or `sync_pread`. With ``validate``, the read ends and is checked first."""
         return self._transfer(False, buffer, filename, validate, _is_async(async_, reserved), file_offset)
 
     def pwrite(
@@ -123,7 +123,7 @@ class aio_handle:
         file_offset: int = 0,
         **reserved: bool,
     ) -> int:
-        """`async_pwrite` or `sync_pwrite`. With ``validate``, the write is done and checked before returning."""
+        """`async_pwrite` or `sync_pwrite`. With ``validate``, the write ends and is checked first."""
         return self._transfer(True, buffer, filename, validate, _is_async(async_, reserved), file_offset)
 
     def sync_pread(self, buffer: torch.Tensor, filename: StrPath, file_offset: int = 0) -> int:

@@ -61,8 +61,8 @@ def _warn_unlocked(nbytes: int, refusal: int) -> None:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     warn_once(
         "lock",
-        "Could not lock %s bytes of memory (%s; the lock limit is %s). Using unlocked memory: I/O is as fast, "
-        "but the system may swap it out. To lock it, raise `ulimit -l` (Docker: --ulimit memlock=-1).",
+        "Could not lock %s bytes of memory (%s; the lock limit is %s). Using unlocked memory, which the "
+        "system may swap out. To lock it, raise `ulimit -l` (Docker: --ulimit memlock=-1).",
         f"{nbytes:,}",
         os.strerror(refusal),
         "not the cause" if limit == resource.RLIM_INFINITY else f"{limit:,} bytes",
