@@ -1,0 +1,81 @@
+"""The cuda backend, for NVIDIA and for ROCm.
+
+torch's pinned allocator rounds sizes up to a power of two and does not align to pages, so we map memory
+ourselves and register it with the driver.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+
+import torch
+
+import aio_kernels
+from accelerators._device_count import count_devices, is_built
+from accelerators._torch_device import TorchDeviceAccelerator
+
+_REGISTER_PORTABLE = 1  # Pinned for every device of the process, not only the current one.
+_logger = logging.getLogger("accelerators")
+
+
+class CudaAccelerator(TorchDeviceAccelerator):
+    name = "cuda"
+    priority = 100
+    device_type = "cuda"
+    collective_backend = "nccl"
+
+    def __init__(self) -> None:
+        self._reported_refusal = False
+
+    @classmethod
+    def unavailable_reason(cls) -> str | None:
+        if count_devices("cuda"):
+            return None
+        if not is_built("cuda"):
+            return f"torch {torch.__version__} was built without CUDA or ROCm"
+        return "no CUDA or ROCm device is visible; check the driver and CUDA_VISIBLE_DEVICES"
+
+    def _allocate_pinned(self, nbytes: int, align_bytes: int, *, scratch: bool) -> torch.Tensor:
+        # One mapping is one registration, so no two share a page and no copy spans two.
+        memory = aio_kernels.locked_empty(
+            nbytes, align_bytes=max(align_bytes, aio_kernels.ALIGNMENT), inherit=not scratch
+        )
+        address = memory.data_ptr()
+        runtime = torch.cuda.cudart()
+        status = runtime.cudaHostRegister(address, nbytes, _REGISTER_PORTABLE)
+        # The status is an enum that is true even for success.
+        if int(status) == 0:
+            return self._lend(memory, before_free=lambda: self._unregister(address))
+
+        self._clear_pending_error()
+        if not self._reported_refusal:
+            self._reported_refusal = True
+            _logger.warning(
+                "the CUDA driver refused to pin %d bytes (%s), so copies of them will not overlap compute; "
+                "a smaller host_memory may fit",
+                nbytes,
+                runtime.cudaGetErrorString(status),
+            )
+        return memory
+
+    def _unregister(self, address: int) -> None:
+        runtime = torch.cuda.cudart()
+        status = runtime.cudaHostUnregister(address)
+        if int(status) != 0:
+            _logger.warning("the CUDA driver refused to unpin memory: %s", runtime.cudaGetErrorString(status))
+            self._clear_pending_error()
+
+    def _clear_pending_error(self) -> None:
+        """Keep a failed runtime call from being blamed on this thread's next kernel.
+
+        torch has no binding for cudaGetLastError, but calls it after each launch. An error that survives
+        the first launch means a broken context, and the second one raises it.
+        """
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self.device)
+        torch.ones(1, device=self.device)
+
+    def _is_pinned(self, tensor: torch.Tensor) -> bool:
+        # Nothing is pinned before the driver starts, and asking must not start it.
+        return bool(torch.cuda.is_initialized()) and tensor.is_pinned()

@@ -1,0 +1,55 @@
+"""`torch.sim`: what torch asks of a device's module. Random numbers come from the CPU's generator."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+
+from offload_sim import _native
+
+_initialized = True
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def device(device: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+def synchronize(device: object = None) -> None:
+    _native.synchronize()
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]
+
+
+def manual_seed_all(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+
+
+def get_rng_state(device: object = None) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
+    torch.set_rng_state(new_state)

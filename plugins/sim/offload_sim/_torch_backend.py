@@ -1,0 +1,94 @@
+"""Registers "sim" as torch's spare device type. All of this plugin's use of private torch names is here."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from offload_sim import _device_module, _native
+
+DEVICE_TYPE = "sim"
+
+# The common part of the CPU's autocast policy, so that the two devices can be compared.
+_LOWER_PRECISION_OPS = (
+    *("addbmm", "addmm", "baddbmm", "bmm", "linalg_vecdot", "linear", "matmul", "mm", "prelu"),
+    *("conv1d", "conv2d", "conv3d", "conv1d.padding", "conv2d.padding", "conv3d.padding"),
+    *("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"),
+    "scaled_dot_product_attention",
+)
+_FP32_OPS = (
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy_loss", "huber_loss"),
+    *("kl_div", "l1_loss", "mse_loss", "nll_loss", "nll_loss2d", "smooth_l1_loss", "polar", "prod"),
+)
+
+
+def conflict() -> str | None:
+    holder = torch._C._get_privateuse1_backend_name()
+    if holder in ("privateuseone", DEVICE_TYPE):
+        return None
+    return f"torch has one spare device type, and {holder!r} has taken it"
+
+
+@functools.cache
+def register() -> torch.library.Library:
+    """Runs once. The cache also keeps the library, whose kernels would go with it."""
+    torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+    torch._register_device_module(DEVICE_TYPE, _device_module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+
+    # Where callers expect more of a GPU than the CPU's kernels give. The rest is filled in natively.
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("histc", _histc, "PrivateUse1")
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):
+        library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
+        # Off the CPU, recurrent layers call fused cells.
+        library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+        library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    _native.register_backend(_LOWER_PRECISION_OPS, _FP32_OPS)
+    return library
+
+
+def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
+    """Allow `p.data = x` between host and device, without which `Module.to` unties shared weights."""
+    return all(
+        each.layout == torch.strided and not (each.is_meta or each.is_quantized or each.is_nested)
+        for each in (tensor, other)
+    )
+
+
+def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Take integers too: transformers counts the tokens of each expert so."""
+    on_host = values.cpu() if values.is_floating_point() else values.cpu().double()
+    return torch.histc(on_host, bins, min, max).to(values)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates.new_empty(0)
+
+
+def _gru_cell(
+    input_gates: Tensor,
+    hidden_gates: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    input_reset, input_update, input_new = _biased(input_gates, input_bias).chunk(3, dim=1)
+    hidden_reset, hidden_update, hidden_new = _biased(hidden_gates, hidden_bias).chunk(3, dim=1)
+    candidate = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return (hidden - candidate) * (input_update + hidden_update).sigmoid() + candidate, hidden.new_empty(0)

@@ -1,0 +1,32 @@
+"""The shipped conformance suite, on every backend that can run without a GPU."""
+
+import pytest
+
+from accelerators import resolve_accelerator
+from accelerators._cuda import CudaAccelerator
+from accelerators._xpu import XpuAccelerator
+from accelerators.conformance import test_backend
+from tests.backends.fakes import FakeCuda, FakeXpu, on_sim
+
+
+class TestInstalled(test_backend.TestBackend):
+    @pytest.fixture(params=["cpu", "example", "sim"])
+    def accelerator(self, request):
+        accelerator = resolve_accelerator(request.param)
+        yield accelerator
+        accelerator.synchronize()
+
+
+class TestOnFakeDrivers(test_backend.TestBackend):
+    # A child process has no fakes. test_device_count.py covers how these two are detected.
+    test_detection_leaves_the_process_safe_to_fork = None
+
+    @pytest.fixture(params=["cuda", "xpu", "xpu with aligned blocks", "xpu that the disk refuses"])
+    def accelerator(self, request, monkeypatch, sim):
+        if request.param == "cuda":
+            FakeCuda(monkeypatch, sim)
+            return on_sim(CudaAccelerator, sim)
+        driver = FakeXpu(monkeypatch, sim, skew_bytes=0 if "aligned" in request.param else 512)
+        if "refuses" in request.param:
+            driver.refuse_direct_io()
+        return on_sim(XpuAccelerator, sim)
