@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import sys
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 
@@ -41,22 +42,28 @@ class Catalog:
 
     def load(self) -> None:
         """Load what is left. Importing a plugin may call this again, from inside."""
-        half_imported = []
-        while self._unloaded:
-            entry_point = self._unloaded.pop(0)
-            try:
-                plugin = entry_point.load()
-            except PLUGIN_FAILURES as error:
-                self._skip(entry_point.name, f"importing it failed with {describe_failure(error)}")
-                continue
-            # The plugin was imported first and led here, so its hook may not be defined yet.
-            if getattr(getattr(plugin, "__spec__", None), "_initializing", False) and not hasattr(
-                plugin, "offload_accelerators"
-            ):
-                half_imported.append(entry_point)
-            else:
-                self._add_plugin(entry_point.name, plugin)
-        self._unloaded += half_imported
+        postponed = []
+        try:
+            while self._unloaded:
+                postponed.append(self._unloaded.pop(0))
+                if self._load(postponed[-1]):
+                    postponed.pop()
+        finally:
+            self._unloaded += postponed
+
+    def _load(self, entry_point: metadata.EntryPoint) -> bool:
+        """Return False if it is too early: importing the plugin led here, and has not reached its hook."""
+        try:
+            plugin = entry_point.load()
+        except PLUGIN_FAILURES as error:
+            if _is_being_imported(entry_point):
+                return False
+            self._skip(entry_point.name, f"importing it failed with {describe_failure(error)}")
+            return True
+        if _is_being_imported(entry_point) and not hasattr(plugin, "offload_accelerators"):
+            return False
+        self._add_plugin(entry_point.name, plugin)
+        return True
 
     def _add_plugin(self, plugin_name: str, plugin: object) -> None:
         # One manager for each plugin, because one failing hook aborts a call to them all.
@@ -94,6 +101,12 @@ class Catalog:
     def _skip(self, name: str, reason: str) -> None:
         self.skipped.append((name, reason))
         _logger.warning("skipping accelerator plugin %r: %s", name, reason)
+
+
+def _is_being_imported(entry_point: metadata.EntryPoint) -> bool:
+    parts = entry_point.value.partition(":")[0].strip().split(".")
+    modules = (sys.modules.get(".".join(parts[: depth + 1])) for depth in range(len(parts)))
+    return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)
 
 
 def contract_fault(backend: type[Accelerator]) -> str | None:

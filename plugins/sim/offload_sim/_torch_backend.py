@@ -6,6 +6,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.utils import backend_registration
 
 from offload_sim import _device_module, _native
 
@@ -34,9 +35,9 @@ def conflict() -> str | None:
 @functools.cache
 def register() -> torch.library.Library:
     """Runs once. The cache also keeps the library, whose kernels would go with it."""
-    torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
+    backend_registration.rename_privateuse1_backend(DEVICE_TYPE)
     torch._register_device_module(DEVICE_TYPE, _device_module)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend()
 
     # Where callers expect more of a GPU than the CPU's kernels give. The rest is filled in natively.
     library = torch.library.Library("aten", "IMPL")
