@@ -3,44 +3,34 @@
 from __future__ import annotations
 
 import errno
-import mmap
 import os
-import stat
-import tempfile
+import secrets
+from contextlib import suppress
 
 from aio_kernels import _native
 from aio_kernels._checks import warn_once, whole_number
-from aio_kernels._memory import ALIGNMENT
 
 StrPath = str | os.PathLike[str]
 
-_NO_DESCRIPTOR = -1
-_UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP)
-
 
 class File:
-    """An open file for `IoQueue`. Make one with `open` or `temporary`.
+    """An open file for `IoQueue`. Make one with `open` or `temporary`."""
 
-    It holds two descriptors: one with O_DIRECT, and an ordinary one for parts of blocks.
-    """
-
-    __slots__ = ("__weakref__", "_descriptors", "_identity", "_writable", "path")
+    __slots__ = ("__weakref__", "_descriptors", "_writable", "path")
 
     path: str
     _descriptors: _native.File | None
-    _identity: tuple[int, int]
     _writable: bool
 
-    def __init__(self) -> None:
+    def __init__(self, *_: object) -> None:
         raise TypeError("make a File with File.open(path) or File.temporary(folder)")
 
     @classmethod
     def open(cls, path: StrPath, *, writable: bool = False) -> File:
         """Open ``path``. ``writable`` creates a missing file with mode 0600, and never truncates."""
         name = os.fsdecode(path)
-        # Without O_NONBLOCK, opening a named pipe by mistake would hang.
-        access = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
-        return cls._adopt(os.open(name, access | os.O_NONBLOCK, 0o600), name, name, writable)
+        descriptors = _open(name, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, name)
+        return cls._wrap(descriptors, name, writable)
 
     @classmethod
     def temporary(cls, folder: StrPath) -> File:
@@ -50,50 +40,29 @@ class File:
         """
         name = os.fsdecode(folder)
         try:
-            fd = os.open(name, os.O_RDWR | os.O_TMPFILE | os.O_EXCL, 0o600)
-            file = cls._adopt(fd, f"/proc/self/fd/{fd}", name, True, probe=True)
-        except OSError:
-            # No O_TMPFILE or no /proc. Any other cause comes up again here.
-            file = cls._create_and_unlink(name)
-        return file
-
-    @classmethod
-    def _create_and_unlink(cls, folder: str) -> File:
-        try:
-            fd, name = tempfile.mkstemp(prefix=".offload-", dir=folder)
-            try:
-                return cls._adopt(fd, name, folder, True, probe=True)
-            finally:
-                os.unlink(name)
+            descriptors = _open(name, os.O_RDWR | os.O_TMPFILE | os.O_EXCL, name)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, folder) from None
+            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
+                raise
+            # Not O_EXCL: an open that refuses O_DIRECT still creates the file, and is then repeated.
+            brief_name = os.path.join(name, f".offload-{secrets.token_hex(16)}")
+            try:
+                descriptors = _open(brief_name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, name)
+                # On NFS, a file cannot be opened again once its name is gone.
+                descriptors.buffered_fd()
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(brief_name)
+        if failure := descriptors.probe():
+            raise OSError(failure, os.strerror(failure), name)
+        return cls._wrap(descriptors, name, True)
 
     @classmethod
-    def _adopt(cls, fd: int, reopen_as: str, path: str, writable: bool, *, probe: bool = False) -> File:
-        """Own ``fd``, even on failure. Only an empty file of our own may be probed."""
-        direct_fd = _NO_DESCRIPTOR
-        try:
-            status = os.fstat(fd)
-            if stat.S_ISDIR(status.st_mode):
-                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-            if stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode):
-                direct_fd = _open_direct(reopen_as, writable, probe)
-                if direct_fd == _NO_DESCRIPTOR:
-                    warn_buffered(path)
-                elif not os.path.samestat(status, os.fstat(direct_fd)):
-                    # The name was given to another file between the two opens. Keep to the first.
-                    os.close(direct_fd)
-                    direct_fd = _NO_DESCRIPTOR
-                # Read-ahead would fill the page cache with what nobody asked for.
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        except BaseException:
-            os.close(fd)
-            if direct_fd != _NO_DESCRIPTOR:
-                os.close(direct_fd)
-            raise
+    def _wrap(cls, descriptors: _native.File, path: str, writable: bool) -> File:
+        if not descriptors.direct() and descriptors.on_disk():
+            warn_buffered(path)
         file = cls.__new__(cls)
-        file._descriptors = _native.File(fd, direct_fd)
-        file._identity = status.st_dev, status.st_ino
+        file._descriptors = descriptors
         file._writable = writable
         file.path = path
         return file
@@ -104,8 +73,8 @@ class File:
         return self._open_descriptors().direct()
 
     def fileno(self) -> int:
-        """The ordinary descriptor, for calls such as ``mmap``, ``fstat`` and ``fsync``."""
-        return self._open_descriptors().fileno()
+        """A descriptor without O_DIRECT, for calls such as ``mmap``, ``fstat`` and ``fsync``."""
+        return self._open_descriptors().buffered_fd()
 
     def allocate(self, offset: int, nbytes: int) -> None:
         """Reserve disk space for a range, and grow the file to hold it. Existing bytes stay.
@@ -118,7 +87,7 @@ class File:
             return
         error = descriptors.allocate(offset, nbytes)
         if error in (errno.EOPNOTSUPP, errno.ENOSYS):
-            error = _grow_sparsely(descriptors.fileno(), offset + nbytes, self.path)
+            error = _grow_sparsely(descriptors.buffered_fd(), offset + nbytes, self.path)
         if error:
             raise OSError(error, f"{os.strerror(error)} (reserving {nbytes:,} bytes)", self.path)
 
@@ -153,22 +122,14 @@ def warn_buffered(path: str) -> None:
     )
 
 
-def _open_direct(name: str, writable: bool, probe: bool) -> int:
-    fd = _NO_DESCRIPTOR
+def _open(name: str, flags: int, name_in_errors: str) -> _native.File:
+    if "\0" in name:
+        raise ValueError(f"a path cannot hold a null character: {name_in_errors!r}")
     try:
-        fd = os.open(name, os.O_DIRECT | (os.O_RDWR if writable else os.O_RDONLY))
-        if probe:
-            # Some file systems accept O_DIRECT at open and refuse it at the first write.
-            with mmap.mmap(-1, ALIGNMENT) as block:
-                os.pwrite(fd, block, 0)
-            os.ftruncate(fd, 0)
+        return _native.File(os.fsencode(name), flags)
     except OSError as error:
-        if fd != _NO_DESCRIPTOR:
-            os.close(fd)
-        if error.errno not in _UNSUPPORTED:
-            raise
-        return _NO_DESCRIPTOR
-    return fd
+        code = error.errno or errno.EIO
+        raise OSError(code, os.strerror(code), name_in_errors) from None
 
 
 def _grow_sparsely(fd: int, end: int, path: str) -> int:

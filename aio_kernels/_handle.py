@@ -6,17 +6,14 @@ import errno
 import fcntl
 import os
 import resource
-import stat
 import threading
 from collections import deque
-from collections.abc import Hashable
-from typing import NamedTuple
 
 import torch
 
+from aio_kernels import _native
 from aio_kernels._checks import whole_number
 from aio_kernels._file import File, StrPath
-from aio_kernels._hazards import Hazards
 from aio_kernels._memory import ALIGNMENT, is_io_memory, locked_empty
 from aio_kernels._queue import DEFAULT_THREADS, MAX_QUEUE_DEPTH, MAX_THREADS, IoQueue
 from aio_kernels._request import Request
@@ -25,11 +22,6 @@ from aio_kernels._tensors import check_dense, chunks, extent_bytes, in_host_memo
 # Reserving space first lets a write's blocks overlap, which a smaller write has too few of to gain from.
 _ALLOCATE_FROM_BYTES = 4 << 20
 _VALIDATION_CHUNK_BYTES = 8 << 20
-
-
-class _Call(NamedTuple):
-    request: Request
-    opened_file: bool
 
 
 class aio_handle:
@@ -64,11 +56,12 @@ class aio_handle:
             threads=max(self._parallelism, DEFAULT_THREADS),
         )
         self._lock = threading.RLock()
-        self._pending: deque[_Call] = deque()
-        self._hazards = Hazards()
+        # Each request, and whether its file counts towards the open ones.
+        self._pending: deque[tuple[Request, bool]] = deque()
+        self._hazards = _native.Hazards()
         self._last_file: File | None = None
         self._open_files = 0
-        # Each file takes two descriptors. Leave three quarters of them to the program.
+        # A file may take two descriptors. Leave three quarters of them to the program.
         self._max_open_files = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 128)
         self._unreported_calls = 0
         self._first_failure: Exception | None = None
@@ -223,15 +216,13 @@ class aio_handle:
         if file is None:
             file = self._open_within_limit(target, write)
 
-        on_disk = file._identity, offset, offset + tensor.nbytes, write
-        in_memory = *_memory_span(tensor), not write
-        if self._hazards.conflicts(*on_disk) or self._hazards.conflicts(*in_memory):
+        use = write, file._open_descriptors(), offset, tensor.nbytes, tensor.data_ptr(), extent_bytes(tensor)
+        if not self._hazards.try_add(*use):
             self._settle_all()
+            self._hazards.try_add(*use)
             opened_file = True
-        self._hazards.add(*on_disk)
-        self._hazards.add(*in_memory)
 
-        self._pending.append(_Call(self._submit(write, file, offset, tensor), opened_file))
+        self._pending.append((self._submit(write, file, offset, tensor), opened_file))
         self._open_files += opened_file
         self._last_file = file
 
@@ -239,10 +230,10 @@ class aio_handle:
         if not write:
             return self.queue.read(file, offset, tensor)
         if tensor.nbytes >= _ALLOCATE_FROM_BYTES:
-            status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and offset + tensor.nbytes > status.st_size:
+            descriptors = file._open_descriptors()
+            if offset + tensor.nbytes > os.fstat(descriptors.main_fd()).st_size:
                 # Only for speed: if it fails, the write finds the true error.
-                file._open_descriptors().allocate(offset, tensor.nbytes)
+                descriptors.allocate(offset, tensor.nbytes)
         return self.queue.write(file, offset, tensor)
 
     def _reusable_file(self, target: StrPath | int, write: bool) -> File | None:
@@ -255,11 +246,7 @@ class aio_handle:
             or file.path != os.fspath(target)
         ):
             return None
-        try:
-            status = os.stat(target)
-        except OSError:
-            return None
-        return file if (status.st_dev, status.st_ino) == file._identity else None
+        return file if file._open_descriptors().is_at(os.fsencode(target)) else None
 
     def _open_within_limit(self, target: StrPath | int, write: bool) -> File:
         if self._open_files >= self._max_open_files:
@@ -307,12 +294,6 @@ def _check_arguments(tensor: torch.Tensor, offset: int) -> int:
     """Runs before the file is opened, so that a bad call creates nothing."""
     check_dense(tensor)
     return whole_number("file_offset", offset)
-
-
-def _memory_span(tensor: torch.Tensor) -> tuple[Hashable, int, int]:
-    # A wrapper subclass has address 0, so all of them count as overlapping.
-    address = tensor.data_ptr()
-    return tensor.device, address, address + extent_bytes(tensor)
 
 
 def _open(target: StrPath | int, write: bool) -> File:

@@ -1,11 +1,11 @@
 // The Python bindings, and the only file that knows Python. All state here is guarded by the GIL.
-#include <fcntl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <map>
 
+#include "hazards.h"
 #include "queue.h"
 
 namespace py = pybind11;
@@ -44,6 +44,14 @@ void wait_interruptibly(Wait wait_a_while) {
         if (over) return;
         if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     }
+}
+
+// For a call that returns 0 or an errno.
+template <typename Call>
+int retry_if_interrupted(Call call) {
+    int error = 0;
+    wait_interruptibly([&] { return (error = call()) != EINTR; });
+    return error;
 }
 
 // A mapping that can be found again from any address inside it.
@@ -145,6 +153,7 @@ class PyRequest : NonCopyable {
     int wait() {
         // A signal handler may fork, so done() looks again each time.
         if (!done()) {
+            shared_->queue->hurry();
             wait_interruptibly([this] { return done() || transfer().done.wait(kSignalCheckMs); });
         }
         outcome_seen_ = true;
@@ -238,20 +247,34 @@ void bind_memory(py::module_& module) {
     });
 }
 
-void bind_queue(py::module_& module) {
+void bind_file(py::module_& module) {
     py::class_<File, std::shared_ptr<File>>(module, "File", py::module_local())
-        .def(py::init<int, int>(), "buffered_fd"_a, "direct_fd"_a)
-        .def("fileno", &File::buffered_fd)
+        .def(py::init([](const std::string& path, int flags) {
+            std::shared_ptr<File> file;
+            without_gil([&] { file = std::make_shared<File>(path, flags); });
+            return file;
+        }))
+        .def("main_fd", &File::main_fd)
+        .def("buffered_fd", &File::buffered_fd)
         .def("direct", &File::direct)
+        .def("on_disk", &File::on_disk)
+        .def("is_at", &File::is_at)
+        .def("probe", [](File& file) { return retry_if_interrupted([&] { return file.probe(); }); })
         .def("allocate", [](const File& file, uint64_t offset, uint64_t nbytes) {
-            int error = 0;
-            wait_interruptibly([&] {
-                error = fallocate(file.buffered_fd(), 0, offset, nbytes) == 0 ? 0 : errno;
-                return error != EINTR;
-            });
-            return error;
+            return retry_if_interrupted([&] { return file.allocate(offset, nbytes); });
         });
 
+    py::class_<Hazards>(module, "Hazards", py::module_local())
+        .def(py::init<>())
+        .def("clear", &Hazards::clear)
+        .def("try_add", [](Hazards& hazards, bool write, const File& file, uint64_t offset, uint64_t nbytes,
+                           uint64_t address, uint64_t extent_bytes) {
+            return hazards.try_add(write ? Direction::kWrite : Direction::kRead, file,
+                                   {offset, offset + nbytes}, {address, address + extent_bytes});
+        });
+}
+
+void bind_queue(py::module_& module) {
     py::class_<PyRequest>(module, "Request", py::module_local())
         .def("done", &PyRequest::done)
         .def("wait", &PyRequest::wait)
@@ -282,5 +305,6 @@ void bind_queue(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
     py::register_local_exception_translator(aio::translate_system_error);
     aio::bind_memory(module);
+    aio::bind_file(module);
     aio::bind_queue(module);
 }

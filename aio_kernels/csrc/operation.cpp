@@ -79,7 +79,7 @@ Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes) {
 }
 
 void Operation::aim() {
-    fd = piece.buffered ? transfer->file->buffered_fd() : transfer->file->direct_fd();
+    fd = piece.buffered ? transfer->file->buffered_fd() : transfer->file->main_fd();
     file_offset = transfer->offset + piece.range.begin - piece.lead_bytes + moved_bytes;
     span = {buffer + moved_bytes, piece.io_bytes - moved_bytes};
 }

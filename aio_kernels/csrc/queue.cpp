@@ -8,6 +8,9 @@ namespace aio {
 namespace {
 // A demand read waits behind whatever the device already holds, so background work gets only this much.
 constexpr uint64_t kBackgroundBytes = 16 * kMiB;
+// Submissions come in bursts. After one, the next ones gather for this long and then share a system call,
+// which costs the caller less than waking the dispatcher for each.
+constexpr int64_t kGatheringMicroseconds = 100;
 }  // namespace
 
 // Holds every queue still across fork(). Before Linux 6.5, a direct read that is in flight during a fork
@@ -108,7 +111,13 @@ void Queue::submit(const std::shared_ptr<Transfer>& transfer) {
     }
     join_line(transfer, {0, transfer->memory.nbytes()}, /*at_front=*/false);
     ++unfinished_transfers_;
-    wake_dispatcher();
+    submitted_ = true;
+    if (!gathering_) wake_dispatcher();
+}
+
+void Queue::hurry() {
+    const auto lock = acquire();
+    if (submitted_) wake_dispatcher();
 }
 
 bool Queue::cancel(Transfer& transfer) {
@@ -205,6 +214,7 @@ void Queue::run(Pipeline& pipeline, BounceRing& bounce) {
     Operations carved;
     Line complete;
     for (;;) {
+        bool gathering;
         {
             std::lock_guard lock(mutex_);
             if (closing_ && unfinished_transfers_ == 0) return;
@@ -212,6 +222,7 @@ void Queue::run(Pipeline& pipeline, BounceRing& bounce) {
             for (Operation* operation : ended) retire(*operation, bounce, complete);
             carve(bounce, carved);
             wants_work_ = !free_operations_.empty();
+            gathering = gathering_ = std::exchange(submitted_, false);
             if (forking_) settled_.notify_all();
         }
         ended.clear();
@@ -220,7 +231,7 @@ void Queue::run(Pipeline& pipeline, BounceRing& bounce) {
         carved.clear();
         pipeline.advance(ended);
         if (ended.empty()) {
-            doorbell_->wait(pipeline.faults().microseconds_until_due());
+            doorbell_->wait(gathering ? kGatheringMicroseconds : pipeline.faults().microseconds_until_due());
             pipeline.advance(ended);
         }
     }

@@ -29,6 +29,8 @@ class Queue : NonCopyable {
     // Returns true if the transfer had not started, and so has ended with ECANCELED.
     bool cancel(Transfer& transfer);
     void expedite(Transfer& transfer);
+    // Ends the short delay in which a burst of submissions gathers. Call it before waiting for one.
+    void hurry();
     // Returns whether all transfers are done.
     bool wait_until_idle(int64_t timeout_ms);
     // Finishes all transfers, then returns the threads, descriptors and memory.
@@ -80,6 +82,8 @@ class Queue : NonCopyable {
     uint64_t background_bytes_ = 0;
     uint64_t unfinished_transfers_ = 0;
     bool wants_work_ = false;  // The dispatcher has room, and has not been rung since it last looked.
+    bool gathering_ = false;   // It will look again shortly, so submissions need not ring.
+    bool submitted_ = false;   // There are transfers that it has not seen.
     bool closing_ = false;
     bool paused_ = false;
     bool forking_ = false;

@@ -1,4 +1,4 @@
-// One read or write that a caller asked for, and the file that it names.
+// One read or write that a caller asked for.
 #pragma once
 
 #include <atomic>
@@ -6,31 +6,13 @@
 #include <memory>
 #include <vector>
 
+#include "file.h"
 #include "layout.h"
-#include "system.h"
 
 namespace aio {
 
 enum class Direction { kRead, kWrite };
 enum class Priority { kDemand, kBackground };
-
-// One file, opened twice. The descriptors close when the caller and all transfers have let go.
-class File {
-  public:
-    // Owns both descriptors. `direct_fd` is negative where O_DIRECT was refused.
-    File(int buffered_fd, int direct_fd)
-        : buffered_(buffered_fd), direct_(direct_fd), usable_(direct_fd >= 0) {}
-
-    int buffered_fd() const { return buffered_.get(); }
-    int direct_fd() const { return direct_.get(); }
-    bool direct() const { return usable_; }
-    void give_up_direct() { usable_ = false; }
-
-  private:
-    Descriptor buffered_;
-    Descriptor direct_;
-    std::atomic<bool> usable_;
-};
 
 // Happens once. It is a bare futex, so a signal ends a wait and a fork leaves no lock held.
 class Event {
@@ -45,7 +27,7 @@ class Event {
     std::atomic<uint32_t> state_{kClear};
 };
 
-// Positions in a tensor, as in Layout.
+// Bytes from `begin` up to `end`. In a transfer they are positions in the tensor, as in Layout.
 struct Range {
     uint64_t begin;
     uint64_t end;
