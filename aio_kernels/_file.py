@@ -116,8 +116,8 @@ class File:
 def warn_buffered(path: str) -> None:
     warn_once(
         "direct",
-        "The file system of %s refuses O_DIRECT. Using buffered I/O there, which is slower; "
-        "a local ext4 or XFS folder avoids this.",
+        "O_DIRECT is unavailable for %s. Using buffered I/O, which is slower. "
+        "The usual cause is the file system; local ext4 and XFS support it.",
         path,
     )
 

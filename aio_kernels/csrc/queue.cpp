@@ -288,10 +288,8 @@ void Queue::retire(Operation& operation, BounceRing& bounce, Line& complete) {
 
     if (error == 0) {
         // Only now is it certain that O_DIRECT was at fault: a file-size limit also causes EINVAL.
-        if (operation.direct_refused) {
-            transfer->file->give_up_direct();
-            transfer->lost_direct = true;
-        }
+        if (operation.direct_refused) transfer->file->give_up_direct();
+        transfer->lost_direct = !transfer->file->direct() && transfer->file->on_disk();
     } else if (transfer->error == 0) {
         if (error == EFAULT && !operation.piece.bounced) {
             // Some drivers' pinned memory can be copied but not pinned again for direct I/O.

@@ -49,7 +49,7 @@ struct Transfer {
     // Once it is set, nothing touches the memory or the file, and the next two fields are final.
     Event done;
     int error = 0;             // An errno. ENODATA: the file ended early.
-    bool lost_direct = false;  // The file refused O_DIRECT during this transfer.
+    bool lost_direct = false;  // It ended on buffered I/O, which the caller should be told.
 
     // The rest belongs to the queue, under its mutex.
     std::shared_ptr<File> file;
