@@ -1,0 +1,3 @@
+from offload_core._cli import main
+
+main()

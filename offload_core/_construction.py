@@ -1,0 +1,43 @@
+"""Watches modules being built, to page their parameters as they appear."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from offload_core._paging.pager import Pager
+from offload_core._tensor.convert import page_at_birth
+
+_builders = threading.local()
+
+
+@contextlib.contextmanager
+def paging_at_birth(pager: Pager) -> Iterator[Callable[[], list[nn.Module]]]:
+    """Yields a function that lists the outermost modules built on this thread inside the block."""
+    built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def on_member(module: nn.Module, name: str, member: object) -> None:
+        if getattr(_builders, "innermost", None) is not on_member:
+            return
+        built[id(module)] = module
+        if isinstance(member, nn.Parameter):
+            page_at_birth(pager, member)
+
+    def roots() -> list[nn.Module]:
+        modules = list(built.values())
+        inner = {id(child) for module in modules for child in module.modules() if child is not module}
+        return [module for module in modules if id(module) not in inner]
+
+    outer, _builders.innermost = getattr(_builders, "innermost", None), on_member
+    try:
+        with (
+            module_hooks.register_module_parameter_registration_hook(on_member),
+            module_hooks.register_module_buffer_registration_hook(on_member),
+            module_hooks.register_module_module_registration_hook(on_member),
+        ):
+            yield roots
+    finally:
+        _builders.innermost = outer

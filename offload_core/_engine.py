@@ -1,0 +1,193 @@
+"""The engine: the public face of paging."""
+
+import contextlib
+import enum
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_accelerator
+from aio_kernels import ALIGNMENT
+from offload_core._construction import paging_at_birth
+from offload_core._errors import ConfigError
+from offload_core._optimizer_hooks import watch_optimizers
+from offload_core._paging.block import Kind
+from offload_core._paging.pager import Pager, Settings
+from offload_core._paging.stats import Stats
+from offload_core._sizes import KIB, format_size, parse_size
+from offload_core._storage.swap import SwapSpace
+from offload_core._tensor.convert import offload_module
+
+M = TypeVar("M", bound=nn.Module)
+Folder = str | os.PathLike[str]
+Size = int | float | str
+
+_MIN_BUDGET_BYTES = 64 * KIB
+_KINDS = {kind.value: kind for kind in Kind} | {
+    # DeepSpeed's names.
+    "lp_params": Kind.PARAMETERS,
+    "lp_grads": Kind.GRADIENTS,
+    "contiguous_grad_buffer": Kind.GRADIENTS,
+    "optim_states": Kind.OPTIMIZER,
+    "hp_params": Kind.OPTIMIZER,
+}
+
+
+class Engine:
+    """Keeps parameters, gradients and optimizer state on disk, behind caches of a fixed size.
+
+    Args:
+        nvme_path: The folder for the swap file, or several folders on different drives.
+            The default is `offload-core` in the user's cache folder.
+        host_memory: The size of the host cache. The default is a quarter of the free memory.
+        device_memory: The size of the device cache. The default is a quarter of the device's free memory.
+        min_paged_bytes: Smaller parameters stay plain tensors.
+        accelerator: A backend's name, or an instance. The default is `accelerators.get_accelerator()`.
+    """
+
+    def __init__(
+        self,
+        nvme_path: Folder | Sequence[Folder] | None = None,
+        host_memory: Size | None = None,
+        device_memory: Size | None = None,
+        min_paged_bytes: Size = 64 * KIB,
+        accelerator: str | Accelerator | None = None,
+    ) -> None:
+        try:
+            self._accelerator = resolve_accelerator(accelerator)
+        except AcceleratorError as error:
+            raise ConfigError(str(error)) from error
+        settings = Settings(
+            host_bytes=_budget(host_memory, "host_memory", CpuAccelerator()),
+            device_bytes=_budget(device_memory, "device_memory", self._accelerator),
+            min_paged_bytes=parse_size(min_paged_bytes, "min_paged_bytes"),
+            reserve_always=nvme_path is not None,
+        )
+        self._pager = Pager(self._accelerator, SwapSpace(_folders(nvme_path)), settings)
+        self._stop_watching = watch_optimizers(self._pager)
+
+    @property
+    def device(self) -> torch.device:
+        """Where offloaded models compute, and so where their inputs belong."""
+        return self._pager.device
+
+    def offload(self, module: M) -> M:
+        """Page the module's parameters in place, and return it. Call it again after adding parameters."""
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"offload() takes a torch.nn.Module, not {type(module).__name__}.")
+        self._pager.check_usable()
+        offload_module(self._pager, module)
+        return module
+
+    def from_pretrained(self, name_or_folder: Folder, model_class: Any = None, **kwargs: Any) -> Any:
+        """Load a transformers model without ever holding it in memory.
+
+        `model_class` defaults to `AutoModelForCausalLM`; `kwargs` go to its `from_pretrained`.
+        """
+        from offload_core._loading.pretrained import load_pretrained  # transformers is optional
+
+        self._pager.check_usable()
+        with paging_at_birth(self._pager):
+            model = load_pretrained(self._pager, os.fspath(name_or_folder), model_class, kwargs)
+        self.offload(model[0] if isinstance(model, tuple) else model)
+        return model
+
+    @contextlib.contextmanager
+    def init(self) -> Iterator[None]:
+        """Page the parameters of the modules that this thread builds inside the block, as each is made."""
+        self._pager.check_usable()
+        with paging_at_birth(self._pager) as roots:
+            yield
+        for module in roots():
+            if not any(parameter.is_meta for parameter in module.parameters()):
+                offload_module(self._pager, module)
+
+    def release(self) -> None:
+        """Finish or cancel all I/O, write back what has changed, and give the caches' memory back."""
+        if self._pager.is_usable:
+            self._pager.offload(set(Kind), from_host=True)
+
+    def offload_states(
+        self,
+        include: Iterable[str | enum.Enum] | str | None = None,
+        device: str | torch.device = "nvme",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Move state off the device ("cpu") or out of memory altogether ("nvme"). It stays usable.
+
+        `include` names kinds of state: "parameters", "gradients", "optimizer", "other"; the default is all.
+        `pin_memory` and `non_blocking` change nothing: the host cache is always pinned, a move to the
+        host never waits, and memory can go back to the system only after its writes have finished.
+        """
+        target = _name_of(getattr(device, "type", device))
+        if target not in ("cpu", "nvme"):
+            raise ConfigError(f"device={device!r} is not a place for state. Use 'cpu' or 'nvme'.")
+        self._pager.offload(_kinds(include), from_host=target == "nvme")
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Read back into the host cache what was there before `offload_states`, ahead of its use."""
+        self._pager.reload(wait=not non_blocking)
+
+    def stats(self) -> Stats:
+        """A snapshot of the engine's traffic and memory."""
+        return self._pager.stats()
+
+    def close(self) -> None:
+        """Return memory, threads, descriptors and disk space. Paged tensors cannot be used afterwards."""
+        self._pager.close()
+        self._stop_watching()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _budget(size: Size | None, setting: str, place: Accelerator) -> int:
+    if size is None:
+        nbytes = max(place.memory_info().free_bytes // 4, _MIN_BUDGET_BYTES)
+    elif (nbytes := parse_size(size, setting)) < _MIN_BUDGET_BYTES:
+        raise ConfigError(
+            f"{setting}={size!r} is {format_size(nbytes)}, and the least that works is "
+            f"{format_size(_MIN_BUDGET_BYTES)}. A bare number counts bytes; add a unit, as in '512MiB'."
+        )
+    return nbytes - nbytes % ALIGNMENT
+
+
+def _folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
+    if nvme_path is None:
+        return [_default_folder()]
+    paths = list(nvme_path) if isinstance(nvme_path, list | tuple) else [nvme_path]
+    if not paths or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+        raise ConfigError(f"nvme_path={nvme_path!r} must be a folder, or a list of folders.")
+    return [Path(os.path.expanduser(path)).absolute() for path in paths]  # type: ignore[arg-type]
+
+
+def _default_folder() -> Path:
+    # The temporary folder comes second because it is often in RAM.
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offload-core")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else Path(tempfile.gettempdir())
+
+
+def _name_of(choice: object) -> str:
+    return str(choice.name if isinstance(choice, enum.Enum) else choice).lower()
+
+
+def _kinds(include: Iterable[str | enum.Enum] | str | None) -> set[Kind]:
+    if include is None:
+        return set(Kind)
+    names = [_name_of(choice) for choice in ([include] if isinstance(include, str | enum.Enum) else include)]
+    if unknown := [name for name in names if name not in _KINDS]:
+        raise ConfigError(
+            f"include names {unknown[0]!r}, which is no kind of state. Use {', '.join(_KINDS)}."
+        )
+    return {_KINDS[name] for name in names}

@@ -1,0 +1,21 @@
+"""The library's one family of exceptions."""
+
+
+class OffloadError(RuntimeError):
+    """Base of every error that offload_core raises."""
+
+
+class ConfigError(OffloadError, ValueError):
+    """An argument or setting that cannot be used."""
+
+
+class StorageError(OffloadError):
+    """The swap space or a checkpoint read in place failed. An `OSError`, if any, is the cause."""
+
+
+class LoadError(OffloadError):
+    """A pretrained model cannot be found or read."""
+
+
+class UnsupportedError(OffloadError):
+    """Something that a paged tensor cannot do."""

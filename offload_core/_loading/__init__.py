@@ -1,0 +1,1 @@
+"""Reads pretrained models into paged tensors."""

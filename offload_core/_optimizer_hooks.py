@@ -1,0 +1,64 @@
+"""Follows the steps of any torch optimizer that has paged parameters."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from offload_core._paging.block import Kind
+from offload_core._paging.pager import Pager
+from offload_core._tensor.paged import PagedTensor, adopt, is_ordinary
+from offload_core._tensor.passes import untraced
+
+
+def watch_optimizers(pager: Pager) -> weakref.finalize:  # type: ignore[type-arg]
+    """Watch until the result is called, or the pager is collected."""
+    reference = weakref.ref(pager)
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
+            _claim_state(pager, optimizer)
+            pager.begin_pass(("step", id(optimizer)))
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
+            _claim_state(pager, optimizer)
+            pager.end_pass(("step", id(optimizer)))
+
+    handles = [
+        register_optimizer_step_pre_hook(untraced(before_step)),
+        register_optimizer_step_post_hook(untraced(after_step)),
+    ]
+    return weakref.finalize(pager, lambda: [handle.remove() for handle in handles])
+
+
+def _paged_parameters(pager: Pager, optimizer: torch.optim.Optimizer) -> Iterator[PagedTensor]:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if isinstance(parameter, PagedTensor) and parameter._handle.pager is pager:
+                yield parameter
+
+
+def _claim_state(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
+    """Mark the state as optimizer state, and page what arrived plain, as `load_state_dict` leaves it."""
+    for parameter in _paged_parameters(pager, optimizer):
+        state = optimizer.state.get(parameter, {})
+        for name in list(state):
+            value = state[name]
+            if isinstance(value, PagedTensor):
+                if value._handle.block.kind is Kind.OTHER:
+                    value._handle.block.kind = Kind.OPTIMIZER
+            elif _is_weight_sized(value, parameter):
+                state[name] = adopt(pager, value, Kind.OPTIMIZER)
+
+
+def _is_weight_sized(value: object, parameter: torch.Tensor) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.shape == parameter.shape
+        and value.numel() > 1
+        and is_ordinary(value)
+        and not value.requires_grad
+    )

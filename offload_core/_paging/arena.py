@@ -1,0 +1,131 @@
+"""The host cache's memory: a few slabs, cut into frames. No I/O and no policy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from sortedcontainers import SortedKeyList
+
+from offload_core._paging.block import Page
+from offload_core._sizes import GIB
+
+# Slabs come on demand, because a driver touches all that it pins and a budget may go unused.
+_SLAB_BYTES = GIB
+
+
+class Slab:
+    def __init__(self, memory: torch.Tensor, number: int) -> None:
+        self.memory = memory
+        self.storage = memory.untyped_storage()
+        self.storage_offset = int(memory.storage_offset())
+        self.number = number
+
+
+class Frame:
+    """A run of a slab, linked to its neighbours. It is free if it has no page."""
+
+    __slots__ = ("after", "before", "nbytes", "offset", "page", "slab")
+
+    def __init__(self, slab: Slab, offset: int, nbytes: int) -> None:
+        self.slab = slab
+        self.offset = offset
+        self.nbytes = nbytes
+        self.page: Page | None = None
+        self.before: Frame | None = None
+        self.after: Frame | None = None
+
+    @property
+    def memory(self) -> torch.Tensor:
+        return self.slab.memory[self.offset : self.offset + self.nbytes]
+
+
+class Arena:
+    def __init__(self, capacity: int, allocate: Callable[[int], torch.Tensor]) -> None:
+        self.capacity = capacity
+        self.used_bytes = 0
+        self._slab_bytes = 0
+        self._allocate = allocate
+        self._slab_numbers = itertools.count()
+        self._free = SortedKeyList[Frame, tuple[int, int, int]](
+            key=lambda frame: (frame.nbytes, frame.slab.number, frame.offset)
+        )
+
+    def take(self, pages: Sequence[Page]) -> list[Frame] | None:
+        """Adjacent frames for `pages`, from the smallest free run that holds them."""
+        nbytes = sum(page.frame_bytes for page in pages)
+        index = self._free.bisect_key_left((nbytes, 0, 0))
+        run = self._free.pop(index) if index < len(self._free) else self._new_slab(nbytes)
+        if run is None:
+            return None
+        frames = []
+        for page in pages:
+            assert run is not None
+            frame, run = run, _split(run, page.frame_bytes)
+            frame.page = page
+            frames.append(frame)
+        if run is not None:
+            self._free.add(run)
+        self.used_bytes += nbytes
+        return frames
+
+    def free(self, frame: Frame) -> None:
+        frame.page = None
+        self.used_bytes -= frame.nbytes
+        if frame.after is not None and frame.after.page is None:
+            self._free.remove(frame.after)
+            _merge_with_next(frame)
+        if frame.before is not None and frame.before.page is None:
+            frame = frame.before
+            self._free.remove(frame)
+            _merge_with_next(frame)
+        self._free.add(frame)
+
+    def drop_empty_slabs(self) -> None:
+        for frame in [frame for frame in self._free if frame.before is None and frame.after is None]:
+            self._free.remove(frame)
+            self._slab_bytes -= frame.nbytes
+
+    def _new_slab(self, least_bytes: int) -> Frame | None:
+        room = self.capacity - self._slab_bytes
+        if least_bytes > room:
+            return None
+        nbytes = max(least_bytes, _SLAB_BYTES)
+        if room < nbytes + _SLAB_BYTES:
+            nbytes = room
+        frame = Frame(Slab(self._allocate(nbytes), next(self._slab_numbers)), 0, nbytes)
+        self._slab_bytes += nbytes
+        return frame
+
+
+def are_adjacent(pages: Sequence[Page]) -> bool:
+    """Whether all the pages have frames, side by side and in order."""
+    frame = pages[0].frame
+    for page in pages:
+        if frame is None or frame.page is not page:
+            return False
+        frame = frame.after
+    return True
+
+
+def _split(frame: Frame, nbytes: int) -> Frame | None:
+    """Shorten `frame` to `nbytes`, and return the rest, if any."""
+    if frame.nbytes == nbytes:
+        return None
+    rest = Frame(frame.slab, frame.offset + nbytes, frame.nbytes - nbytes)
+    rest.before, rest.after = frame, frame.after
+    if frame.after is not None:
+        frame.after.before = rest
+    frame.nbytes, frame.after = nbytes, rest
+    return rest
+
+
+def _merge_with_next(frame: Frame) -> None:
+    absorbed = frame.after
+    assert absorbed is not None
+    frame.nbytes += absorbed.nbytes
+    frame.after = absorbed.after
+    if frame.after is not None:
+        frame.after.before = frame
+    absorbed.before = absorbed.after = None

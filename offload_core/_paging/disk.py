@@ -1,0 +1,120 @@
+"""Moves pages between their frames and the disk, and keeps their state true while they travel."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+import torch
+
+from aio_kernels import File, IoQueue, Priority, Request
+from offload_core._errors import StorageError
+from offload_core._paging.block import Block, Content, Home, Page
+from offload_core._paging.stats import Stats
+from offload_core._storage.swap import Extent, SwapSpace
+
+
+class Disk:
+    def __init__(self, queue: IoQueue, swap: SwapSpace, stats: Stats) -> None:
+        self.swap = swap
+        self.travelling: dict[Page, None] = {}
+        self._queue = queue
+        self._stats = stats
+
+    def reserve(self, block: Block) -> Extent:
+        if block.extent is None:
+            block.extent = self.swap.allocate([page.frame_bytes for page in block.pages])
+        return block.extent
+
+    def start_read(self, page: Page, priority: Priority) -> None:
+        file, offset = _locate(page)
+        self.travelling[page] = None
+        page.request = self._queue.read(file, offset, page.memory[: _read_bytes(page)], priority)
+
+    def start_write(self, page: Page, priority: Priority) -> None:
+        slot = self.reserve(page.block).slots[page.index]
+        self.travelling[page] = None
+        page.request = self._queue.write(slot.file, slot.offset, page.memory, priority)
+
+    def finish(self, page: Page) -> None:
+        """Wait for the page's request. If it failed, the page is as it was before it started."""
+        if page.request is None:
+            return
+        reading = page.content is Content.NOTHING
+        try:
+            self._wait(page.request, page if reading else None)
+        except StorageError:
+            self._forget_request(page)
+            raise
+        if reading:
+            self._stats.bytes_read += _read_bytes(page)
+        elif page.content is Content.DIRTY:
+            self._stats.bytes_written += page.frame_bytes
+            page.home = Home.SWAP
+        page.content = Content.CLEAN
+        self._forget_request(page)
+
+    def finish_quietly(self, page: Page) -> None:
+        """For background work, whose failure loses nothing: it recurs, and raises, when it matters."""
+        with contextlib.suppress(StorageError):
+            self.finish(page)
+
+    def abandon(self, page: Page) -> None:
+        """Cancel the page's request or, if it is too late for that, let it finish."""
+        if page.request is not None and page.request.cancel():
+            self._forget_request(page)
+        self.finish_quietly(page)
+
+    def is_idle(self, page: Page) -> bool:
+        if page.request is not None and page.request.done():
+            self.finish_quietly(page)
+        return page.request is None
+
+    def read_around_cache(self, pieces: Iterable[tuple[Page, int, torch.Tensor]]) -> None:
+        """Fill each tensor with its page's bytes, from the given byte of the block on."""
+        requests = []
+        for page, start, memory in pieces:
+            file, offset = _locate(page)
+            request = self._queue.read(file, offset + start - page.start, memory, Priority.DEMAND)
+            requests.append((request, page, memory.numel()))
+        for request, page, nbytes in requests:
+            self._wait(request, page)
+            self._stats.bytes_read += nbytes
+
+    def close(self) -> None:
+        self._queue.close()
+        self.swap.close()
+
+    def _wait(self, request: Request, page_read: Page | None) -> None:
+        began = time.perf_counter()
+        try:
+            request.expedite()
+            request.wait()
+        except OSError as error:
+            if page_read is not None:
+                raise StorageError(f"Reading a paged tensor failed: {error}") from error
+            raise StorageError(
+                f"Writing to the swap space failed: {error}. The data is still in memory."
+            ) from error
+        finally:
+            self._stats.stall_seconds += time.perf_counter() - began
+        if page_read is not None and page_read.home is Home.SOURCE:
+            assert page_read.block.origin is not None
+            page_read.block.origin.source.check_unchanged()
+
+    def _forget_request(self, page: Page) -> None:
+        page.request = None
+        self.travelling.pop(page, None)
+
+
+def _locate(page: Page) -> tuple[File, int]:
+    block = page.block
+    if page.home is Home.SOURCE:
+        assert block.origin is not None
+        return block.origin.source.file, block.origin.offset + page.start
+    assert block.extent is not None
+    return block.extent.slots[page.index][:2]
+
+
+def _read_bytes(page: Page) -> int:
+    # Swap slots are padded for direct I/O; a checkpoint may end with the tensor.
+    return page.stop - page.start if page.home is Home.SOURCE else page.frame_bytes

@@ -1,0 +1,285 @@
+"""The host cache: gives pages frames, on demand or ahead of it, and takes them back."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from aio_kernels import Priority
+from offload_core._errors import StorageError
+from offload_core._paging.arena import Arena, Frame, are_adjacent
+from offload_core._paging.block import Access, Block, Content, Home, Page, Span, Window
+from offload_core._paging.disk import Disk
+from offload_core._paging.eviction import EvictionOrder, choose_victims
+from offload_core._paging.order import Order
+from offload_core._paging.stats import Stats
+from offload_core._sizes import MIB
+
+# Work that is only a hint looks at this many pages, so its cost does not grow with the cache.
+_HINT_PAGES = 48
+_MAX_CLEAN_RESERVE_BYTES = 256 * MIB
+
+
+class HostCache:
+    def __init__(self, arena: Arena, disk: Disk, order: Order, stats: Stats) -> None:
+        self.arena = arena
+        self.disk = disk
+        self.batch_bytes = arena.capacity // 8  # for work that goes through the cache piece by piece
+        self.prefetched: dict[Page, None] = {}  # fetched ahead, and not used yet
+        self._resident = EvictionOrder[Page]()
+        self._order = order
+        self._stats = stats
+
+    def resident_pages(self) -> list[Page]:
+        return list(self._resident)
+
+    def is_readable(self, page: Page) -> bool:
+        """Whether the page's bytes are in its frame now."""
+        self.disk.is_idle(page)
+        return page.content is not Content.NOTHING and (page.download is None or page.download.done())
+
+    @contextlib.contextmanager
+    def pin(
+        self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None
+    ) -> Iterator[list[Window]]:
+        """Hold each span's pages side by side. `meanwhile` runs once their reads have started."""
+        try:
+            self._hold(spans)
+            if meanwhile is not None:
+                meanwhile()
+            for span in spans:
+                self._await(span)
+            yield [_window(span) for span in spans]
+            for span in spans:
+                if span.access is Access.OVERWRITE:
+                    for page in span.pages:
+                        page.content = Content.DIRTY
+        finally:
+            self._set_pinned(spans, False)
+
+    def prefetch(self, span: Span, tick: int) -> bool:
+        """Start reading a span that is due at `tick`, unless that would wait or evict something sooner."""
+        absent = [page for page in span.pages if page.is_on_disk_only and not span.replaces(page)]
+        for page in span.pages:
+            page.next_use_tick = tick
+            if page.frame is not None:
+                self._resident.file(page, tick)
+        if not absent:
+            return True
+        now = self._order.tick
+
+        def may_evict(page: Page) -> bool:
+            needed_sooner = now < page.next_use_tick <= tick or page in self.prefetched
+            return not needed_sooner and self._is_at_rest(page) and page.content is not Content.DIRTY
+
+        if not are_adjacent(span.pages):
+            can_move = all(self._is_at_rest(page) for page in span.pages)
+            pages = span.pages if can_move else [page for page in absent if page.frame is None]
+            if pages and not self._place(pages, may_evict, _HINT_PAGES):
+                return False
+        for page in absent:
+            self.prefetched[page] = None
+            self.disk.start_read(page, Priority.BACKGROUND)
+        return True
+
+    def load(self, span: Span) -> None:
+        """Start reading a span to stay, if it fits in free memory."""
+        absent = [page for page in span.pages if page.frame is None and page.is_on_disk_only]
+        if absent and self._place(absent, _is_unpinned, seeds=0):
+            for page in absent:
+                self.disk.start_read(page, Priority.BACKGROUND)
+
+    def mark_used(self, span: Span) -> bool:
+        """File the span's pages under their next use. Says whether any had been prefetched."""
+        hit = False
+        for page in span.pages:
+            if page.frame is not None:
+                self._resident.file(page, page.next_use_tick)
+            if page in self.prefetched:
+                del self.prefetched[page]
+                hit = True
+        return hit
+
+    def clean_ahead(self) -> None:
+        """Start writing the next victims, so that taking their frames will not have to wait."""
+        wanted = min(self.arena.capacity // 4, _MAX_CLEAN_RESERVE_BYTES)
+        wanted -= self.arena.capacity - self.arena.used_bytes
+        for page in itertools.islice(self._resident.furthest_first(self._order.tick), _HINT_PAGES):
+            if wanted <= 0:
+                break
+            wanted -= page.frame_bytes
+            if page.content is Content.DIRTY and self._is_at_rest(page):
+                with contextlib.suppress(StorageError):  # evicting the page will raise it
+                    self.disk.start_write(page, Priority.BACKGROUND)
+
+    def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Fill each byte tensor from the given byte of the block on, leaving the cache as it is."""
+        from_disk = []
+        for start, memory in pieces:
+            for part in Span(block, start, start + memory.numel(), Access.READ).split():
+                page, target = part.pages[0], memory[part.start - start : part.stop - start]
+                if page.content is not Content.NOTHING:
+                    _await_download(page)
+                    target.copy_(page.memory[part.start - page.start : part.stop - page.start])
+                elif page.home is Home.ZERO:
+                    target.zero_()
+                else:
+                    from_disk.append((page, part.start, target))
+        self.disk.read_around_cache(from_disk)
+
+    def evict(self, pages: Sequence[Page]) -> None:
+        """Take the pages' frames, after saving what is dirty. A page that cannot be saved stays."""
+        for page in pages:
+            if page.content is Content.DIRTY and page.request is None:
+                _await_download(page)
+                self.disk.start_write(page, Priority.DEMAND)
+        for page in pages:
+            if page.content is Content.DIRTY:
+                self.disk.finish(page)
+            self.drop(page)
+
+    def drop(self, page: Page) -> None:
+        """Take the page's frame without saving it."""
+        if page.frame is None:
+            return
+        self.disk.abandon(page)
+        _await_copies(page)
+        if page in self.prefetched:
+            del self.prefetched[page]
+            self._stats.prefetch_discarded += 1
+        self._resident.remove(page)
+        frame, page.frame, page.content = page.frame, None, Content.NOTHING
+        self.arena.free(frame)
+
+    def empty(self) -> None:
+        self.evict(self.resident_pages())
+        self.arena.drop_empty_slabs()
+
+    def _hold(self, spans: Sequence[Span]) -> None:
+        scattered = []
+        for span in spans:
+            if are_adjacent(span.pages):
+                self._set_pinned([span], True)
+            else:
+                scattered.append(span)
+        for span in sorted(scattered, key=lambda span: -span.frame_bytes):
+            if not self._place(span.pages, _is_unpinned):
+                self._place_as_one_run(spans)
+                break
+            self._set_pinned([span], True)
+        for span in spans:
+            self._fill(span)
+
+    def _place_as_one_run(self, spans: Sequence[Span]) -> None:
+        """For when the spans' own pins, or the slabs' ends, are in the way. Whatever fits succeeds."""
+        self._set_pinned(spans, False)
+        pages = [page for span in spans for page in span.pages]
+        if not self._place(pages, _is_unpinned):
+            self.empty()
+            placed = self._place(pages, _is_unpinned)
+            assert placed
+        self._set_pinned(spans, True)
+
+    def _place(
+        self, pages: Sequence[Page], may_evict: Callable[[Page], bool], seeds: int | None = None
+    ) -> bool:
+        frames = self.arena.take(pages)
+        if frames is None:
+            now = self._order.tick
+            nbytes = sum(page.frame_bytes for page in pages)
+            candidates = itertools.islice(self._resident.furthest_first(now), seeds)
+            victims = choose_victims(candidates, nbytes, now, may_evict)
+            if victims is None:
+                return False
+            self.evict(victims)
+            frames = self.arena.take(pages)
+            assert frames is not None
+        try:
+            for page, frame in zip(pages, frames, strict=True):
+                self._move(page, frame)
+        finally:
+            for page, frame in zip(pages, frames, strict=True):
+                if page.frame is not frame:  # interrupted
+                    self.arena.free(frame)
+        return True
+
+    def _move(self, page: Page, frame: Frame) -> None:
+        previous = page.frame
+        if previous is not None:
+            self.disk.finish_quietly(page)
+            _await_copies(page)
+            if page.content is not Content.NOTHING:
+                frame.memory.copy_(previous.memory)
+        page.frame = frame
+        self._resident.file(page, page.next_use_tick)
+        if previous is not None:
+            self.arena.free(previous)
+
+    def _fill(self, span: Span) -> None:
+        hit, missed = self.mark_used(span), False
+        for page in span.pages:
+            if page.is_on_disk_only and not span.replaces(page):
+                self.disk.start_read(page, Priority.DEMAND)
+                missed = True
+            elif page.request is not None and page.content is Content.NOTHING:
+                page.request.expedite()
+        if missed:
+            self._stats.prefetch_misses += 1
+        elif hit:
+            self._stats.prefetch_hits += 1
+
+    def _await(self, span: Span) -> None:
+        for page in span.pages:
+            if span.access is Access.READ:
+                _await_download(page)
+            else:
+                _await_copies(page)
+                if page.content is not Content.NOTHING or span.replaces(page):
+                    self.disk.abandon(page)
+            if page.content is Content.NOTHING and not span.replaces(page):
+                if page.home is Home.ZERO:
+                    page.memory.zero_()
+                    page.content = Content.CLEAN
+                else:
+                    self.disk.finish(page)
+            # Marked before the op, which may raise after it has written.
+            if span.access is not Access.READ and page.content is Content.CLEAN:
+                page.content = Content.DIRTY
+
+    def _is_at_rest(self, page: Page) -> bool:
+        if page.pinned or not self.disk.is_idle(page):
+            return False
+        return all(event is None or event.done() for event in (page.upload, page.download))
+
+    @staticmethod
+    def _set_pinned(spans: Iterable[Span], pinned: bool) -> None:
+        for span in spans:
+            for page in span.pages:
+                page.pinned = pinned
+
+
+def _is_unpinned(page: Page) -> bool:
+    return not page.pinned
+
+
+def _await_download(page: Page) -> None:
+    """Before the frame is read."""
+    if page.download is not None:
+        page.download.synchronize()
+        page.download = None
+
+
+def _await_copies(page: Page) -> None:
+    """Before the frame is written or given up."""
+    _await_download(page)
+    if page.upload is not None:
+        page.upload.synchronize()
+        page.upload = None
+
+
+def _window(span: Span) -> Window:
+    first = span.pages[0]
+    assert first.frame is not None
+    slab = first.frame.slab
+    return Window(slab.storage, slab.storage_offset + first.frame.offset - first.start)

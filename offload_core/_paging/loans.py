@@ -1,0 +1,131 @@
+"""Blocks whose memory code outside the engine can reach.
+
+A NumPy array over a paged tensor, or a plain tensor assigned to its `.data`, shares its bytes.
+For as long as that lasts the block lives in the shared memory and ops run there, so both sides
+see each other's writes. Then it goes back to the caches.
+"""
+
+import weakref
+from abc import ABC, abstractmethod
+
+import torch
+
+from offload_core._paging.block import Block, Window
+from offload_core._paging.caches import Caches
+from offload_core._process import HeapTrimmer
+from offload_core._storage.mapping import MappingTrimmer, map_extent, uncache_extent
+from offload_core._torch_private import is_storage_in_use
+
+
+class _Loan(ABC):
+    @abstractmethod
+    def shared_storage(self) -> torch.UntypedStorage | None:
+        """None once the outside has let go."""
+
+    @abstractmethod
+    def end(self, block: Block) -> None: ...
+
+
+class _Mapped(_Loan):
+    """The outside holds a mapping of the block's swap extent."""
+
+    def __init__(self, storage: torch.UntypedStorage, caches: Caches, trimmer: MappingTrimmer) -> None:
+        self._caches = caches
+        self._storage = weakref.ref(storage)
+        self._address = storage.data_ptr()
+        self._trimmer = trimmer
+
+    def shared_storage(self) -> torch.UntypedStorage | None:
+        storage = self._storage()
+        # Sending a storage to another process moves it to shared memory, which makes it a copy.
+        return storage if storage is not None and storage.data_ptr() == self._address else None
+
+    def end(self, block: Block) -> None:
+        assert block.extent is not None and block.mapping is not None
+        self._caches.drop(block)  # whatever was prefetched during the loan may be stale
+        self._trimmer.forget(block.mapping)
+        uncache_extent(block.extent, block.mapping)
+
+
+class _Adopted(_Loan):
+    """The block's bytes are a plain tensor's."""
+
+    def __init__(self, storage: torch.UntypedStorage, caches: Caches, heap: HeapTrimmer) -> None:
+        self.storage = storage
+        self.address_given = False
+        self._caches = caches
+        self._heap = heap
+
+    def shared_storage(self) -> torch.UntypedStorage | None:
+        return self.storage if self.address_given or is_storage_in_use(self.storage) else None
+
+    def end(self, block: Block) -> None:
+        self._caches.write("adopt", block, 0, Window(self.storage, 0).bytes(0, block.nbytes))
+        self._heap.note_freed(block.nbytes)
+
+
+class Loans:
+    def __init__(self, caches: Caches, heap: HeapTrimmer) -> None:
+        self._caches = caches
+        self._heap = heap
+        self._loans: dict[Block, _Loan] = {}
+        self._trimmer = MappingTrimmer()
+        # Storages whose memory is a mapping that the outside may write through.
+        self.mapped_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def storage(self, block: Block) -> torch.UntypedStorage | None:
+        """The shared memory that the block lives in, or None, in which case the caches have it."""
+        loan = self._loans.get(block)
+        if loan is None:
+            return None
+        storage = loan.shared_storage()
+        if storage is None:
+            loan.end(block)
+            del self._loans[block]
+        return storage
+
+    def lend_mapping(self, block: Block, keep_alive: object) -> torch.UntypedStorage:
+        loan = self._loans.get(block)
+        # Savers ask again and again, so a mapping that has only been let go of is lent as it is.
+        storage = loan.shared_storage() if isinstance(loan, _Mapped) else self.storage(block)
+        if storage is not None:
+            return storage
+        self._caches.move_to_swap(block)
+        self._caches.finish_transfers()
+        if block.mapping is None:
+            block.mapping = map_extent(self._caches.disk.reserve(block))
+        storage = torch.frombuffer(block.mapping, dtype=torch.uint8, count=block.nbytes).untyped_storage()
+        # The extent must not pass to another tensor while anyone can still look at it.
+        weakref.finalize(storage, _let_go, keep_alive).atexit = False
+        self._trimmer.watch(block.mapping)
+        self.mapped_storages.add(storage)
+        self._loans[block] = _Mapped(storage, self._caches, self._trimmer)
+        return storage
+
+    def adopt(self, block: Block, storage: torch.UntypedStorage) -> None:
+        self._caches.clear(block)
+        self._loans[block] = _Adopted(storage, self._caches, self._heap)
+
+    def hold_for_address(self, block: Block) -> None:
+        """An address has no lifetime to watch, so its memory is held until `collect(addresses=True)`."""
+        if isinstance(loan := self._loans[block], _Adopted):
+            loan.address_given = True
+
+    def collect(self, *, addresses: bool = False) -> None:
+        """Take in the plain tensors that nobody else holds any more."""
+        for block, loan in list(self._loans.items()):
+            if isinstance(loan, _Adopted):
+                loan.address_given &= not addresses
+                self.storage(block)
+
+    def forget(self, block: Block) -> None:
+        if isinstance(loan := self._loans.pop(block, None), _Mapped):
+            loan.end(block)
+
+    def close(self) -> None:
+        self._loans.clear()
+        self._trimmer.close()
+
+
+def _let_go(_: object) -> None:
+    pass

@@ -1,0 +1,111 @@
+"""The recorded order of uses, as a graph of what followed what. No I/O.
+
+A use is told apart by its op, its bytes and the phase it ran in, so training, evaluation and
+generation are separate paths through one graph, and any known use says where execution is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from offload_core._paging.block import Access, Span
+
+_DECAY = 0.9
+# A branch that is taken less often than this is not worth its disk traffic.
+_LIKELY_SHARE = 0.35
+_MAX_SUCCESSORS = 8
+_MAX_DETOUR_USES = 64
+_MIN_PRUNE_SIZE = 1 << 16
+
+
+class Reach(NamedTuple):
+    """A span, with its block named by key so that it outlives the block."""
+
+    key: int
+    start: int
+    stop: int
+    access: Access
+    on_device: bool
+
+
+class Use:
+    __slots__ = ("gaps", "is_boundary", "likely_next", "nbytes", "reaches", "successors", "tick")
+
+    def __init__(self, spans: Sequence[Span], is_boundary: bool) -> None:
+        self.reaches = [Reach(s.block.key, s.start, s.stop, s.access, s.on_device) for s in spans]
+        self.nbytes = sum(span.frame_bytes for span in spans if span.access is not Access.OVERWRITE)
+        self.is_boundary = is_boundary  # a pass begins or ends here, and prefetch does not look past it
+        self.tick = 0
+        # By block key: ticks from this use to the next use of the same pages, when last seen.
+        self.gaps: dict[int, int] = {}
+        self.successors: dict[Use, float] = {}
+        self.likely_next: Use | None = None
+
+
+class Order:
+    def __init__(self) -> None:
+        self.tick = 0
+        self._uses: dict[Hashable, Use] = {}
+        self._previous: Use | None = None
+        self._prune_size = _MIN_PRUNE_SIZE
+
+    def record(self, label: Hashable, spans: Sequence[Span] = (), *, is_boundary: bool = False) -> Use:
+        """Note a use, and forecast when each of its pages is next needed."""
+        identity = (label, *[(span.block.key, span.start, span.stop, span.on_device) for span in spans])
+        use = self._uses.get(identity)
+        if use is None:
+            if len(self._uses) >= self._prune_size:
+                self._prune()
+            use = self._uses[identity] = Use(spans, is_boundary)
+        self.tick = use.tick = now = self.tick + 1
+        if self._previous is not None:
+            _note_successor(self._previous, use)
+        self._previous = use
+        for span in spans:
+            key = span.block.key
+            for page in span.pages:
+                if page.last_use is not None:
+                    page.last_use.gaps[key] = now - page.used_tick
+                page.last_use, page.used_tick = use, now
+                page.next_use_tick = now + use.gaps.get(key, 0)
+        return use
+
+    def _prune(self) -> None:
+        """Forget uses that happened once, long ago, such as slices that depend on the data."""
+        # The horizon is far longer than any pass that the table could hold, or it would never repeat.
+        horizon = self.tick - 2 * len(self._uses)
+        stale = {use for use in self._uses.values() if use.tick < horizon}
+        self._uses = {identity: use for identity, use in self._uses.items() if use not in stale}
+        for use in self._uses.values():
+            use.successors = {next_: weight for next_, weight in use.successors.items() if next_ not in stale}
+            if use.likely_next in stale:
+                use.likely_next = None
+        self._prune_size = max(_MIN_PRUNE_SIZE, 2 * len(self._uses))
+
+
+def _note_successor(use: Use, successor: Use) -> None:
+    weights = use.successors
+    for other in weights:
+        weights[other] *= _DECAY
+    weights[successor] = weights.get(successor, 0.0) + 1.0
+    if len(weights) == 1:
+        use.likely_next = successor
+        return
+    if len(weights) > _MAX_SUCCESSORS:
+        del weights[min(weights, key=weights.__getitem__)]
+    threshold = _LIKELY_SHARE * sum(weights.values())
+    likely = sorted((other for other in weights if weights[other] >= threshold), key=weights.__getitem__)
+    # A layer that is sometimes skipped leads on to the other branch, so it covers both.
+    if len(likely) == 2 and _leads_to(likely[0], likely[1], avoiding=use):
+        likely.reverse()
+    use.likely_next = likely[-1] if likely else None
+
+
+def _leads_to(start: Use, goal: Use, *, avoiding: Use) -> bool:
+    use = start.likely_next
+    for _ in range(_MAX_DETOUR_USES):
+        if use is None or use is goal or use is avoiding or use.is_boundary:
+            break
+        use = use.likely_next
+    return use is goal

@@ -1,0 +1,330 @@
+"""The paging layer's face: owns the blocks, serialises access to them, and knows when it may not be used."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+
+import torch
+
+from accelerators import Accelerator
+from offload_core._errors import OffloadError, StorageError, UnsupportedError
+from offload_core._paging.block import Access, Block, Kind, Origin, Page, Span, Window, choose_page_bytes
+from offload_core._paging.caches import Caches
+from offload_core._paging.loans import Loans
+from offload_core._paging.stats import Stats
+from offload_core._process import HeapTrimmer, trim_heap
+from offload_core._storage.swap import SwapSpace
+from offload_core._torch_private import storage_id
+
+_CPU = torch.device("cpu")
+_open_pagers: weakref.WeakSet[Pager] = weakref.WeakSet()
+_inherited_pagers: list[Pager] = []
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    host_bytes: int
+    device_bytes: int
+    min_paged_bytes: int
+    # Whether blocks get their swap space at birth even while they all fit the host cache.
+    reserve_always: bool
+
+
+class Handle:
+    """What tensors hold. The block lives as long as its handle, and the pager as long as any handle."""
+
+    __slots__ = ("__weakref__", "block", "pager")
+
+    def __init__(self, pager: Pager, block: Block) -> None:
+        self.pager = pager
+        self.block = block
+
+    def __del__(self) -> None:
+        # This can run in the middle of anything, so it only leaves a note.
+        self.pager.dead_blocks.append(self.block)
+
+
+class Pager:
+    def __init__(self, accelerator: Accelerator, swap: SwapSpace, settings: Settings) -> None:
+        self.settings = settings
+        self.device = accelerator.device
+        self.dead_blocks: deque[Block] = deque()
+        self.heap = HeapTrimmer()
+        self._accelerator = accelerator
+        self._caches = Caches(accelerator, swap, settings.host_bytes, settings.device_bytes)
+        self._loans = Loans(self._caches, self.heap)
+        self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+        self._busy = False
+        self._refusal: str | None = None
+        self._serials = itertools.count()
+        self._offloaded: dict[Page, Span] = {}
+        self._tear_down = weakref.finalize(self, _tear_down, self._loans, self._caches)
+        self._tear_down.atexit = False
+        _open_pagers.add(self)
+
+    @property
+    def is_usable(self) -> bool:
+        return self._refusal is None
+
+    @property
+    def is_oversubscribed(self) -> bool:
+        return self._caches.is_oversubscribed
+
+    def check_usable(self) -> None:
+        if self._refusal is not None:
+            raise OffloadError(self._refusal)
+
+    def new_block(
+        self,
+        nbytes: int,
+        shape: Sequence[int],
+        itemsize: int,
+        *,
+        kind: Kind,
+        lineage: Hashable | None = None,
+        origin: Origin | None = None,
+    ) -> Handle:
+        """A block of zeros, or of a checkpoint's bytes. Blocks of one `lineage` take each other's place."""
+        with self._exclusive():
+            key = hash(("serial", next(self._serials)) if lineage is None else lineage)
+            while key in self._caches.blocks:
+                key = hash((key, "twin"))
+            page_bytes = choose_page_bytes(shape, itemsize, self.settings.host_bytes)
+            block = Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=kind, origin=origin)
+            self._caches.add(block)
+            handle = Handle(self, block)
+            if origin is None and (self.settings.reserve_always or self.is_oversubscribed):
+                self._caches.disk.reserve(block)
+            return handle
+
+    def reserve(self, blocks: Iterable[Block], more_bytes: int) -> None:
+        """Set aside swap space for these blocks and for `more_bytes` to come, or say what is missing."""
+        with self._exclusive():
+            fits = self._caches.stats.paged_bytes + more_bytes <= self.settings.host_bytes
+            if self.settings.reserve_always or not fits:
+                unreserved_bytes = sum(block.frame_bytes for block in blocks if block.extent is None)
+                self._caches.disk.swap.ensure_free(unreserved_bytes + more_bytes)
+
+    @contextlib.contextmanager
+    def pin(self, label: Hashable, spans: Sequence[Span]) -> Iterator[list[Window]]:
+        """Hold the spans, each of a different block, in memory. Other threads wait meanwhile."""
+        with self._exclusive():
+            lent = [self._loans.storage(span.block) for span in spans]
+            cached = [span for span, storage in zip(spans, lent, strict=True) if storage is None]
+            with self._caches.pin(label, cached) as cached_windows, contextlib.ExitStack() as stages:
+                self._quiet_for_mappings()
+                windows = iter(cached_windows)
+                yield [
+                    next(windows) if storage is None else stages.enter_context(self._staged(span, storage))
+                    for span, storage in zip(spans, lent, strict=True)
+                ]
+            self._quiet_for_mappings()
+
+    def write(self, label: Hashable, block: Block, memory: torch.Tensor) -> None:
+        """Fill a new block from a byte tensor."""
+        with self._exclusive():
+            self._caches.write(label, block, 0, memory)
+            self._quiet_for_mappings()
+            self.heap.note_freed(memory.numel())
+
+    def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Fill host byte tensors, each from the given byte on, moving no more than that."""
+        with self._exclusive():
+            if (storage := self._loans.storage(block)) is None:
+                self._caches.host.read(block, pieces)
+                return
+            for start, memory in pieces:
+                memory.copy_(Window(storage, 0).bytes(start, start + memory.numel()))
+
+    def zero(self, block: Block) -> None:
+        with self._exclusive():
+            if (storage := self._loans.storage(block)) is None:
+                self._caches.clear(block)
+            else:
+                Window(storage, 0).bytes(0, block.nbytes).zero_()
+
+    def adopt(self, tensor: torch.Tensor, kind: Kind) -> Handle:
+        """A block that shares a plain tensor's storage, and takes it in once nothing else does."""
+        storage = tensor.untyped_storage()
+        with self._exclusive():
+            self._loans.collect()
+            handle = self._adopted.get(storage_id(storage))
+            if handle is not None and self._loans.storage(handle.block) is storage:
+                return handle
+        handle = self.new_block(storage.nbytes(), tensor.shape, tensor.itemsize, kind=kind)
+        with self._exclusive():
+            self._loans.adopt(handle.block, storage)
+            self._adopted[storage_id(storage)] = handle
+        return handle
+
+    def lend(self, handle: Handle) -> torch.UntypedStorage:
+        """Real memory that is the block's for as long as anyone holds it."""
+        with self._exclusive():
+            return self._loans.lend_mapping(handle.block, keep_alive=handle)
+
+    def lend_on_device(self, block: Block) -> torch.UntypedStorage:
+        """Device memory that is the block's for as long as a tensor holds it, or until the pass ends."""
+        with self._exclusive():
+            storage = self._loans.storage(block)
+            if storage is None:
+                memory = torch.empty(block.nbytes, dtype=torch.uint8, device=_CPU)
+                self._caches.host.read(block, [(0, memory)])
+                storage = memory.to(self.device).untyped_storage()
+                self._loans.adopt(block, storage)
+            if storage.device.type == "cpu":
+                raise UnsupportedError(
+                    "This paged tensor has no device address while its storage is lent to the host. "
+                    "Drop the result of untyped_storage() first."
+                )
+            self._loans.hold_for_address(block)
+            return storage
+
+    def begin_pass(self, label: Hashable) -> None:
+        """A forward pass, a backward pass or an optimizer step begins."""
+        with self._exclusive():
+            self._loans.collect()
+            self._caches.mark_boundary(("begin", label), look_ahead=True)
+
+    def end_pass(self, label: Hashable) -> None:
+        """Never raises: it runs while another exception may be on its way up."""
+        with contextlib.suppress(OffloadError), self._exclusive():
+            self._caches.mark_boundary(("end", label), look_ahead=False)
+            with contextlib.suppress(StorageError):
+                self._loans.collect(addresses=True)
+            self._caches.settle()
+
+    def collect_loans(self) -> None:
+        with self._exclusive():
+            self._loans.collect()
+
+    def offload(self, kinds: Collection[Kind], *, from_host: bool) -> None:
+        """Give back the memory that these kinds of block hold, and remember what it held."""
+        with self._exclusive():
+            caches = self._caches
+            self._loans.collect(addresses=True)
+            caches.settle()
+            blocks = [block for block in caches.blocks.values() if block.kind in kinds]
+            caches.drop_mirrors(blocks)
+            if from_host:
+                resident = caches.resident_spans()
+                leaving = [span for span in resident if span.block.kind in kinds]
+                if leaving or not resident:
+                    # Pinned memory goes back by the slab, so what stays moves to fresh ones.
+                    caches.host.empty()
+                    self._offloaded.update({span.pages[0]: span for span in leaving})
+                    caches.load([span for span in resident if span.block.kind not in kinds], wait=True)
+            self._return_to_system()
+
+    def reload(self, *, wait: bool) -> None:
+        with self._exclusive():
+            spans, self._offloaded = list(self._offloaded.values()), {}
+            live = [span for span in spans if span.block.pages and self._loans.storage(span.block) is None]
+            self._caches.load(live, wait=wait)
+
+    def stats(self) -> Stats:
+        with self._lock:
+            caches = self._caches
+            if self.is_usable and not self._busy:
+                self._reap()
+                for page in list(caches.disk.travelling):
+                    caches.disk.is_idle(page)
+            return dataclasses.replace(
+                caches.stats,
+                in_flight=len(caches.disk.travelling),
+                host_bytes=caches.host.arena.used_bytes,
+                device_bytes=0 if caches.device is None else caches.device.held_bytes,
+                swap_bytes=caches.disk.swap.nbytes,
+            )
+
+    def close(self) -> None:
+        if not self.is_usable:
+            return
+        with self._lock:
+            if not self.is_usable:
+                return
+            with self._exclusive():
+                self._refusal = (
+                    "This paged tensor's engine is closed. Save or copy what you need before "
+                    "engine.close(), or before the `with` block ends."
+                )
+                self._offloaded.clear()
+                self._tear_down()
+        self._return_to_system()
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        self.check_usable()  # before the lock, which a fork may have copied while it was held
+        with self._lock:
+            self.check_usable()
+            if self._busy:
+                raise OffloadError(
+                    "A paged tensor was used in the middle of another op on this thread, probably from a "
+                    "signal handler. Set a flag there, and act on it in the training loop."
+                )
+            try:
+                self._busy = True
+                self._reap()
+                yield
+            finally:
+                self._busy = False
+
+    def _reap(self) -> None:
+        while self.dead_blocks:
+            block = self.dead_blocks[0]
+            if block.pages:
+                self._loans.forget(block)
+                self._caches.remove(block)
+            self.dead_blocks.popleft()
+
+    def _quiet_for_mappings(self) -> None:
+        # The kernel caches a mapped file in units that can span two extents, and a write through
+        # the mapping would race with a direct write to its neighbour.
+        if self._loans.mapped_storages:
+            self._caches.finish_writes()
+
+    @contextlib.contextmanager
+    def _staged(self, span: Span, storage: torch.UntypedStorage) -> Iterator[Window]:
+        """A window on lent memory, through a copy if the op runs on the other side."""
+        window, device = Window(storage, 0), self.device if span.on_device else _CPU
+        if storage.device.type == device.type:
+            yield window
+            return
+        copy = window.bytes(span.start, span.stop).to(device)
+        yield Window(copy.untyped_storage(), -span.start)
+        if span.access is not Access.READ:
+            window.bytes(span.start, span.stop).copy_(copy)
+
+    def _return_to_system(self) -> None:
+        self._accelerator.synchronize()
+        trim_heap()
+
+    def _disown(self) -> None:
+        self._tear_down.detach()
+        self._lock = threading.RLock()
+        self._refusal = self._refusal or (
+            "A paged tensor was used in a forked process, such as a DataLoader worker, but its bytes "
+            "belong to the parent. Give the worker a plain copy: torch.empty(t.shape, dtype=t.dtype).copy_(t)."
+        )
+
+
+def _tear_down(loans: Loans, caches: Caches) -> None:
+    loans.close()
+    caches.close()
+
+
+def _after_fork_in_child() -> None:
+    # Kept for good: their memory was not inherited, so freeing it could unmap something else.
+    _inherited_pagers.extend(_open_pagers)
+    for pager in _inherited_pagers:
+        pager._disown()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,64 @@
+"""The process's own memory, as the kernel and the C library see it."""
+
+import ctypes
+import mmap
+from typing import NamedTuple
+
+from offload_core._sizes import KIB, MIB
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_HEAP_CHECK_BYTES = 16 * MIB
+_HEAP_SLACK_BYTES = 96 * MIB
+
+
+class Resident(NamedTuple):
+    anonymous_bytes: int
+    file_bytes: int
+
+
+def resident() -> Resident:
+    with open("/proc/self/statm", "rb") as statm:
+        total, shared = (int(field) * mmap.PAGESIZE for field in statm.read().split()[1:3])
+    return Resident(total - shared, shared)
+
+
+def peak_resident_bytes() -> int:
+    # Not getrusage, whose figure a process inherits from the one that started it.
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1]) * KIB for line in status if line.startswith(b"VmHWM"))
+
+
+def trim_heap() -> None:
+    """Hand freed heap memory back to the system. Only glibc needs, or has, this."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def drop_mapped_pages(address: int, nbytes: int) -> None:
+    """Stop part of a mapped file from counting as resident. Only for bytes that were never written."""
+    start = address - address % mmap.PAGESIZE
+    libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_DONTNEED)
+
+
+class HeapTrimmer:
+    """Stops glibc from hoarding the plain tensors that were paged and freed, gradients above all.
+
+    Trimmed memory must be faulted in again, so it trims only once the process has really grown.
+    """
+
+    def __init__(self) -> None:
+        self._unchecked_bytes = 0
+        self._baseline_bytes = 0
+
+    def note_freed(self, nbytes: int) -> None:
+        self._unchecked_bytes += nbytes
+        if self._unchecked_bytes < _HEAP_CHECK_BYTES:
+            return
+        self._unchecked_bytes = 0
+        now = resident().anonymous_bytes
+        if now > self._baseline_bytes + _HEAP_SLACK_BYTES:
+            trim_heap()
+            self._baseline_bytes = resident().anonymous_bytes
+        else:
+            self._baseline_bytes = min(self._baseline_bytes, now)

@@ -1,0 +1,1 @@
+"""Where bytes rest: swap files, and checkpoints that are read in place."""

@@ -1,0 +1,90 @@
+"""Memory mappings of swap extents, for code that needs an address rather than a tensor."""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+
+from offload_core._errors import StorageError
+from offload_core._process import libc, resident
+from offload_core._sizes import MIB
+from offload_core._storage.swap import Extent, Slot
+
+_MAP_FIXED = 0x10
+_POLL_SECONDS = 0.01
+_RESIDENT_SLACK_BYTES = 32 * MIB
+
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+
+
+def map_extent(extent: Extent) -> mmap.mmap:
+    """One contiguous, writable view of the extent. It keeps the swap files alive, but no descriptor."""
+    # The anonymous mapping only reserves the addresses, and unmaps them all when it is collected.
+    mapping = mmap.mmap(-1, sum(slot.nbytes for slot in extent.slots), flags=mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    for slot in _pieces(extent):
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if libc.mmap(address, slot.nbytes, protection, flags, slot.file.fileno(), slot.offset) != address:
+            raise StorageError(f"Cannot map the swap file: {os.strerror(ctypes.get_errno())}.")
+        address += slot.nbytes
+    return mapping
+
+
+def uncache_extent(extent: Extent, mapping: mmap.mmap) -> None:
+    """Let the kernel forget what was read through the mapping. Its addresses stay valid."""
+    mapping.madvise(mmap.MADV_DONTNEED)
+    for drive, start, nbytes in extent.runs:
+        os.posix_fadvise(drive.file.fileno(), start, nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def _pieces(extent: Extent) -> list[Slot]:
+    if len(extent.runs) > 1:
+        return extent.slots
+    return [Slot(drive.file, start, nbytes) for drive, start, nbytes in extent.runs]
+
+
+class MappingTrimmer:
+    """Unmaps touched pages behind a reader, which loses nothing: they are the file's.
+
+    A saver reads a whole model through its mappings in one native call, so only a thread can
+    stop it from becoming resident. The thread lives only while some mapping is watched.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._watched: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._thread: threading.Thread | None = None
+        self._closed = threading.Event()
+
+    def watch(self, mapping: mmap.mmap) -> None:
+        with self._lock:
+            self._watched.add(mapping)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="offload-trim", daemon=True)
+                self._thread.start()
+
+    def forget(self, mapping: mmap.mmap) -> None:
+        with self._lock:
+            self._watched.discard(mapping)
+
+    def close(self) -> None:
+        self._closed.set()
+        if (thread := self._thread) is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _run(self) -> None:
+        baseline = resident().file_bytes
+        while not self._closed.wait(_POLL_SECONDS):
+            with self._lock:
+                if not self._watched:
+                    self._thread = None
+                    return
+                if resident().file_bytes > baseline + _RESIDENT_SLACK_BYTES:
+                    self._trim()
+                    baseline = resident().file_bytes
+
+    def _trim(self) -> None:
+        for mapping in list(self._watched):
+            mapping.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,126 @@
+"""Swap space: one private, nameless, preallocated file in each folder, with pages striped over them."""
+
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from aio_kernels import ALIGNMENT, File
+from offload_core._errors import StorageError
+from offload_core._sizes import format_size, round_up
+from offload_core._storage.extents import FreeList
+
+logger = logging.getLogger(__name__)
+
+
+class Slot(NamedTuple):
+    """Where one page rests."""
+
+    file: File
+    offset: int
+    nbytes: int
+
+
+class _Drive:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.space = FreeList()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.file = File.temporary(folder)
+        except OSError as error:
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise StorageError(
+                f"Cannot create a swap file in {folder}: {reason}. "
+                "Set nvme_path to a writable folder on a fast local disk."
+            ) from error
+        if _is_in_memory(folder):
+            logger.warning("%s is in RAM (tmpfs), so swapping there saves no memory. Use a disk.", folder)
+
+    def grow(self, nbytes: int) -> None:
+        free_bytes = shutil.disk_usage(self.folder).free
+        # Asking anyway would fill the disk, for everyone, before it failed.
+        if nbytes > free_bytes:
+            raise self._too_small(nbytes, f"only {format_size(free_bytes)} is free")
+        try:
+            self.file.allocate(self.space.size, nbytes)
+        except OSError as error:
+            os.ftruncate(self.file.fileno(), self.space.size)
+            raise self._too_small(nbytes, f"{error.strerror} ({format_size(free_bytes)} is free)") from error
+        self.space.grow(nbytes)
+
+    def _too_small(self, nbytes: int, reason: str) -> StorageError:
+        return StorageError(
+            f"Not enough swap space in {self.folder}: {format_size(nbytes)} more is needed, but {reason}. "
+            "Free some space, or set nvme_path to a larger disk."
+        )
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The swap space of one block: a slot for each page, cut from one run in each file."""
+
+    slots: list[Slot]
+    runs: list[tuple[_Drive, int, int]]
+
+
+class SwapSpace:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._drives = [_Drive(folder) for folder in folders]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(drive.space.size for drive in self._drives)
+
+    def ensure_free(self, nbytes: int) -> None:
+        """Preallocate now, so that a disk that is too small is found before the work starts."""
+        share = round_up(nbytes // len(self._drives), ALIGNMENT)
+        for drive in self._drives:
+            if share > drive.space.free_bytes:
+                drive.grow(share - drive.space.free_bytes)
+
+    def allocate(self, page_sizes: Sequence[int]) -> Extent:
+        # The emptiest drive goes first, so that blocks of one page spread evenly too.
+        drives = sorted(self._drives, key=lambda drive: drive.space.size - drive.space.free_bytes)
+        owners = [drives[index % len(drives)] for index in range(len(page_sizes))]
+        shares: Counter[_Drive] = Counter()
+        for drive, nbytes in zip(owners, page_sizes, strict=True):
+            shares[drive] += nbytes
+        runs = _take_runs(shares)
+        cursors = {drive: start for drive, start, _ in runs}
+        slots = []
+        for drive, nbytes in zip(owners, page_sizes, strict=True):
+            slots.append(Slot(drive.file, cursors[drive], nbytes))
+            cursors[drive] += nbytes
+        return Extent(slots, runs)
+
+    def free(self, extent: Extent) -> None:
+        for drive, start, nbytes in extent.runs:
+            drive.space.give_back(start, nbytes)
+
+    def close(self) -> None:
+        for drive in self._drives:
+            drive.file.close()
+        self._drives.clear()
+
+
+def _take_runs(shares: Mapping[_Drive, int]) -> list[tuple[_Drive, int, int]]:
+    # Growing can fail, so nothing is taken until every drive has room.
+    for drive, nbytes in shares.items():
+        if shortfall := drive.space.shortfall(nbytes):
+            drive.grow(shortfall)
+    return [(drive, drive.space.take(nbytes), nbytes) for drive, nbytes in shares.items()]
+
+
+def _is_in_memory(folder: Path) -> bool:
+    device = folder.stat().st_dev
+    device_id = f"{os.major(device)}:{os.minor(device)}".encode()
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        return any(
+            line.split()[2] == device_id and line.partition(b" - ")[2].startswith((b"tmpfs", b"ramfs"))
+            for line in mounts
+        )

@@ -1,0 +1,1 @@
+"""The paged tensor, and the rules by which each kind of op runs on it."""

@@ -1,0 +1,128 @@
+"""Chooses the rule for each op, from its schema and tags where they say enough."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from offload_core import _torch_private
+from offload_core._errors import UnsupportedError
+from offload_core._paging.block import Access
+from offload_core._tensor import creation, elementwise, matmul, reductions, rows, views
+from offload_core._tensor.call import Call, op_name, run
+from offload_core._tensor.layout import broadcasts_to
+from offload_core._tensor.paged import PagedTensor
+from offload_core._torch_private import Op
+
+Rule = Callable[[Call], Any]
+
+_NAMED_RULES: dict[Rule, str] = {
+    views.alias: "alias detach lift_fresh",
+    views.view: "_unsafe_view unsafe_split unsafe_split_with_sizes",  # views, though their schemas deny it
+    views.view_in_place: "resize_ resize_as_",
+    views.set_: "set_",
+    views.is_set_to: "is_set_to",
+    creation.copy: "_to_copy clone",
+    creation.filled_like: "empty_like full_like ones_like zeros_like",
+    creation.from_layout: "new_empty new_empty_strided new_full new_ones new_zeros rand_like randint_like randn_like",
+    creation.join: "cat stack",
+    elementwise.elementwise: "copy_ fill_ masked_fill_",
+    elementwise.zero_: "zero_",
+    elementwise.random_fill: "normal_ uniform_",
+    elementwise.for_each: "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_zero_ "
+    "_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_",
+    reductions.reduce_each: "_foreach_max _foreach_norm _foreach_powsum",
+    matmul.grouped_product: "_grouped_mm",
+    rows.look_up: "_embedding_bag _embedding_bag_forward_only embedding index index_select",
+    (lambda call: False): "is_pinned",
+    (lambda call: None): "record_stream",
+}
+_RULE_BY_NAME = {name: rule for rule, names in _NAMED_RULES.items() for name in names.split()}
+_PRODUCTS = {"addmm", "addmv", "baddbmm", "bmm", "mm", "mv"}
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional"}
+
+
+def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    call = Call(op, args, kwargs)
+    for tensor in call.tensors:
+        if isinstance(tensor, PagedTensor):
+            tensor._handle.pager.check_usable()
+        elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return NotImplemented  # another subclass unwraps itself first, and the op comes back here
+    return _rule_for(op)(call)
+
+
+@functools.cache
+def _rule_for(op: Op) -> Rule:
+    name, schema = op_name(op), _torch_private.schema(op)
+    if op.namespace in _COLLECTIVE_NAMESPACES:
+        return _refuse_collective
+    # Without autograd, as in inference mode, these arrive whole, and may return views.
+    if (composite := _torch_private.composite_kernel(op)) is not None:
+        return lambda call: composite(*call.args, **call.kwargs)
+    if any(argument.is_out for argument in schema.arguments):
+        return _into_outputs
+    if op.namespace != "aten":
+        return run
+    if name in _RULE_BY_NAME:
+        return _RULE_BY_NAME[name]
+    if torch.Tag.inplace_view in op.tags:
+        return views.view_in_place
+    if op.is_view:
+        return views.view
+    if name in _PRODUCTS and schema.overload_name == "":
+        return matmul.product
+    if _is_elementwise(op):
+        return elementwise.elementwise
+    if name.startswith("_foreach_") and _has_elementwise_form(name.removeprefix("_foreach_").rstrip("_")):
+        return elementwise.for_each
+    return reductions.reduce if name in reductions.NAMES else run
+
+
+def _is_elementwise(op: Op) -> bool:
+    schema = _torch_private.schema(op)
+    # Some in-place ops lack the tag that their out-of-place twin has.
+    twin = getattr(
+        getattr(torch.ops.aten, op_name(op).removesuffix("_"), None), schema.overload_name or "default", op
+    )
+    return (
+        (torch.Tag.pointwise in op.tags or torch.Tag.pointwise in twin.tags)
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and [str(result.type) for result in schema.returns] == ["Tensor"]
+    )
+
+
+def _has_elementwise_form(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(_is_elementwise(getattr(packet, form)) for form in packet.overloads())
+
+
+def _into_outputs(call: Call) -> Any:
+    """`out=` may resize its tensors, which cache memory cannot do, so the op writes to plain ones first."""
+    outputs = call.written
+    if _is_elementwise(call.op) and any(t.shape == outputs[0].shape for t in call.tensors[:-1]):
+        if all(broadcasts_to(tensor, outputs[0].shape) for tensor in call.tensors):
+            return elementwise.elementwise(call)
+    stand_ins = [
+        torch.empty(0, dtype=t.dtype, device=t.device)
+        if isinstance(t, PagedTensor) and a is Access.OVERWRITE
+        else t
+        for t, a in zip(call.tensors, call.accesses, strict=True)
+    ]
+    run(call, stand_ins)
+    for tensor, stand_in in zip(call.tensors, stand_ins, strict=True):
+        if stand_in is not tensor:
+            if tensor.shape != stand_in.shape:
+                tensor.resize_(stand_in.shape)
+            tensor.copy_(stand_in)
+    if not _torch_private.schema(call.op).returns:
+        return None
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _refuse_collective(call: Call) -> Any:
+    raise UnsupportedError(
+        f"{op_name(call.op)} cannot run on a paged tensor: a collective goes on using memory after it returns. "
+        "Copy the tensor into a plain one, and back. DistributedDataParallel and FSDP do not work with an engine."
+    )

@@ -1,0 +1,141 @@
+"""Elementwise ops, single, `foreach` and fused: they run tile by tile, so any size fits any budget."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from offload_core import _torch_private
+from offload_core._paging.block import Access
+from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
+from offload_core._tensor.layout import broadcasts_to, byte_range, have_same_layout, is_dense
+from offload_core._tensor.paged import PagedTensor, is_worth_paging, meta_like, new_paged, paged_copy
+from offload_core._tensor.tiles import Cut, cuts, whole
+
+
+def elementwise(call: Call) -> Any:
+    lead = max(call.paged, key=torch.Tensor.numel)
+    written = call.written
+    if not all(t.layout is torch.strided and broadcasts_to(t, lead.shape) for t in call.tensors):
+        return run(call)
+    if written:
+        return _in_place(call, lead, written)
+    # A function of weights alone is as large as they are. With an activation in it, it is an activation.
+    others = [tensor for tensor in call.tensors if not isinstance(tensor, PagedTensor)]
+    if (
+        is_dense(lead)
+        and is_worth_paging(lead._handle.pager, lead)
+        and all(t.numel() < lead.numel() for t in others)
+    ):
+        return _out_of_place(call, lead, paged_result=True, on_host=_prefers_host(call))
+    if footprint(call.tensors) <= budget_of(lead):
+        return run(call)
+    return _out_of_place(call, lead, paged_result=False, on_host=False)
+
+
+def zero_(call: Call) -> Any:
+    tensor = call.args[0]
+    if not is_dense(tensor) or byte_range(tensor) != (0, tensor._handle.block.nbytes):
+        return elementwise(call)
+    tensor._handle.pager.zero(tensor._handle.block)
+    return tensor
+
+
+def random_fill(call: Call) -> Any:
+    """The host's generator gives the same numbers to consecutive tiles as to the whole; a device's does not."""
+    tensor = call.args[0]
+    if tensor.is_cpu and tensor.is_contiguous() and footprint([tensor]) > budget_of(tensor):
+        return elementwise(call)
+    return run(call)
+
+
+def for_each(call: Call) -> Any:
+    """An elementwise op over lists of tensors, which name every parameter at once."""
+    return one_at_a_time(call, _elementwise_entry)
+
+
+def one_at_a_time(call: Call, rule: Any = run) -> Any:
+    count = len(call.args[0])
+    if any(isinstance(value, list | tuple) and len(value) not in (0, count) for value in call.args):
+        return run(call)  # for torch's own error
+    names = [argument.name for argument in _torch_private.schema(call.op).arguments]
+    results = []
+    for index in range(count):
+        args = [_entry(value, name, index) for value, name in zip(call.args, names, strict=False)]
+        kwargs = {name: _entry(value, name, index) for name, value in call.kwargs.items()}
+        entry = Call(call.op, args, kwargs)
+        results.append(rule(entry) if entry.paged else entry.invoke(entry.tensors))
+    # torch counts these writes in the kernel, which saw only stand-ins.
+    torch.autograd.graph.increment_version([t for t in call.written if isinstance(t, PagedTensor)])
+    return None if results[0] is None else [result[0] for result in results]
+
+
+def _entry(value: Any, name: str, index: int) -> Any:
+    if isinstance(value, list | tuple) or (name == "scalars" and isinstance(value, torch.Tensor)):
+        return value[index : index + 1]
+    return value
+
+
+def _elementwise_entry(call: Call) -> Any:
+    if op_name(call.op).startswith("_fused") and call.argument("grad_scale") is None:
+        call.accesses[1] = Access.READ  # the gradient is written only to unscale it
+    return elementwise(call)
+
+
+def _prefers_host(call: Call) -> bool:
+    """Work on paged operands alone is bound by memory: cheaper where the bytes are than across the bus."""
+    return any(not tensor.is_cpu for tensor in call.paged) and all(
+        isinstance(tensor, PagedTensor)
+        or tensor.numel() == 1
+        or (tensor.is_cpu and op_name(call.op) == "copy_")
+        for tensor in call.tensors
+    )
+
+
+def _plan(call: Call, lead: PagedTensor, on_host: bool) -> list[Cut]:
+    if footprint(call.tensors) <= budget_of(lead, on_host=on_host) // 4:
+        return [whole]
+    return list(cuts(lead, call.tensors, on_host=on_host))
+
+
+def _in_place(call: Call, lead: PagedTensor, written: Sequence[torch.Tensor]) -> Any:
+    on_host = _prefers_host(call)
+    # The list ops also write flags and counters, which any number of tiles leave the same.
+    targets = [tensor for tensor in written if tensor.numel() > 1 or tensor is written[0]]
+    if any(target.shape != lead.shape or _overlaps_another(target, call.paged) for target in targets):
+        return run(call, on_host=on_host)
+    result = None
+    for cut in _plan(call, lead, on_host):
+        result = run(call, [cut(tensor) for tensor in call.tensors], on_host=on_host)
+    return None if result is None else written[0]
+
+
+def _overlaps_another(target: torch.Tensor, operands: Sequence[PagedTensor]) -> bool:
+    """Whether writing one tile of the target could change what a later tile reads."""
+    return isinstance(target, PagedTensor) and any(
+        operand._handle is target._handle
+        and not (byte_range(operand) == byte_range(target) and have_same_layout(operand, target))
+        for operand in operands
+    )
+
+
+def _out_of_place(call: Call, lead: PagedTensor, *, paged_result: bool, on_host: bool) -> Any:
+    pager, lineage = lead._handle.pager, (call.op, lead._handle.block.key)
+    output: torch.Tensor | None = None
+    in_list = False
+    for cut in _plan(call, lead, on_host):
+        result = run(call, [cut(tensor) for tensor in call.tensors], on_host=on_host)
+        in_list = isinstance(result, list | tuple)
+        tile = result[0] if in_list else result
+        if cut is whole:
+            is_copied = paged_result and not isinstance(tile, PagedTensor)
+            output = paged_copy(pager, tile, lead.device, lineage=lineage) if is_copied else tile
+            break
+        if output is None:
+            layout = torch.empty_like(meta_like(lead), dtype=tile.dtype)
+            if paged_result:
+                output = new_paged(pager, layout, lead.device, lineage=lineage)
+            else:
+                output = torch.empty_like(layout, device=lead.device)
+        cut(output).copy_(tile)
+    return [output] if in_list else output

@@ -1,0 +1,144 @@
+"""Weights so large that even their gradient must never be whole in memory: embeddings and heads.
+
+Autograd computes a weight's gradient from activations alone, so no op on a paged tensor takes
+part. These two layers get a backward function that writes the gradient straight into pages.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from offload_core import _torch_private
+from offload_core._paging.block import Kind
+from offload_core._paging.pager import Pager
+from offload_core._sizes import MIB
+from offload_core._tensor.matmul import row_tiles
+from offload_core._tensor.paged import PagedTensor, new_paged
+from offload_core._tensor.passes import untraced
+
+# Between these, a weight is large if it exceeds the host budget.
+_NEVER_LARGE_BYTES, _ALWAYS_LARGE_BYTES = 16 * MIB, 256 * MIB
+
+
+def is_large(pager: Pager, weight: torch.Tensor) -> bool:
+    limit = max(_NEVER_LARGE_BYTES, min(pager.settings.host_bytes, _ALWAYS_LARGE_BYTES))
+    return weight.dim() == 2 and weight.nbytes > limit
+
+
+class LargeTensor(PagedTensor):
+    """Only these pay for `__torch_function__`, which runs for every method and attribute."""
+
+    @classmethod
+    def view_class(cls) -> type[PagedTensor]:
+        return LargeTensor
+
+    @classmethod
+    @untraced
+    def __torch_function__(  # type: ignore[override]
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with _torch_private.without_torch_function():
+            return _OVERRIDES.get(function, function)(*args, **(kwargs or {}))
+
+
+def _wants_paged_gradient(weight: torch.Tensor) -> bool:
+    return (
+        isinstance(weight, LargeTensor)
+        and weight.dim() == 2
+        and weight.is_contiguous()
+        and weight.is_floating_point()
+        and weight.requires_grad
+        and torch.is_grad_enabled()
+        and not _torch_private.is_transform_active()
+    )
+
+
+def _zero_gradient(weight: PagedTensor, role: str) -> PagedTensor:
+    handle = weight._handle
+    return new_paged(
+        handle.pager, weight, weight.device, kind=Kind.GRADIENTS, lineage=(role, handle.block.key)
+    )
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    is_usual = input.layout is torch.strided and not input.is_nested and input.dim() > 0 and input.numel() > 0
+    if not (_wants_paged_gradient(weight) and is_usual and (bias is None or bias.shape == weight.shape[:1])):
+        return functional.linear(input, weight, bias)
+    device_type = weight.device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type) if weight.dtype != torch.float64 else weight.dtype
+        input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    # Reshaped outside, because autograd forbids in-place edits of a view that a custom function made.
+    flat: torch.Tensor = _Linear.apply(input.reshape(-1, input.size(-1)), weight, bias)
+    return flat.view(*input.shape[:-1], len(weight))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return functional.linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs = upstream.mm(weight) if ctx.needs_input_grad[0] else None
+        # A second derivative needs a graph, and saved-tensor hooks may have made the weight plain.
+        if torch.is_grad_enabled() or not isinstance(weight, PagedTensor):
+            for_weight = upstream.t().mm(inputs)
+        else:
+            for_weight = _zero_gradient(weight, "linear")
+            for _, start, length in row_tiles(for_weight):
+                for_weight[start : start + length] = upstream[:, start : start + length].t().mm(inputs)
+        return for_inputs, for_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _embedding(input: torch.Tensor, weight: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    is_usual = (
+        not args and options.get("max_norm") is None and not options.get("sparse") and input.numel() > 0
+    )
+    if not (_wants_paged_gradient(weight) and is_usual):
+        return functional.embedding(input, weight, *args, **options)
+    flat: torch.Tensor = _Embedding.apply(input.reshape(-1), weight, options)
+    return flat.view(*input.shape, weight.size(1))
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, indices: torch.Tensor, weight: PagedTensor, options: dict[str, Any]
+    ) -> torch.Tensor:
+        ctx.save_for_backward(indices)
+        ctx.weight, ctx.options = weight.detach(), options  # only its layout matters, so edits are harmless
+        return functional.embedding(indices, weight, **options)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (indices,), row_count = ctx.saved_tensors, len(ctx.weight)
+        padding, by_frequency = ctx.options.get("padding_idx"), bool(ctx.options.get("scale_grad_by_freq"))
+        padding = -1 if padding is None else padding % row_count
+        sum_by_row = torch.ops.aten.embedding_dense_backward
+        if torch.is_grad_enabled():
+            return None, sum_by_row(upstream, indices, row_count, padding, by_frequency), None
+        rows, positions = indices.long().unique(return_inverse=True)
+        sums = sum_by_row(upstream, positions, len(rows), -1, by_frequency)
+        gradient = _zero_gradient(ctx.weight, "embedding")
+        for _, start, length in row_tiles(gradient):
+            inside = (rows >= start) & (rows < start + length) & (rows != padding)
+            if inside.any():
+                gradient[start : start + length].index_copy_(0, rows[inside] - start, sums[inside])
+        return None, gradient, None
+
+
+_OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {
+    functional.linear: _linear,
+    functional.embedding: _embedding,
+}

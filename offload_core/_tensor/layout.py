@@ -1,0 +1,54 @@
+"""Arithmetic on shapes and strides."""
+
+import torch
+
+CPU = torch.device("cpu")
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes of its storage that a non-empty tensor can reach."""
+    if tensor.is_contiguous():
+        elements = tensor.numel()
+    else:
+        elements = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + elements * tensor.itemsize
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a run of memory, each once, in any order of dimensions."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def have_same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and all(
+        size == 1 or ours == theirs
+        for size, ours, theirs in zip(first.shape, first.stride(), second.stride(), strict=True)
+    )
+
+
+def broadcasts_to(tensor: torch.Tensor, shape: torch.Size) -> bool:
+    return tensor.dim() <= len(shape) and all(
+        size in (1, wanted) for size, wanted in zip(reversed(tensor.shape), reversed(shape), strict=False)
+    )
+
+
+def outermost_dim(tensor: torch.Tensor) -> int:
+    """The dimension whose slices lie apart in memory, counted from the end so that it broadcasts."""
+    return max(range(-tensor.dim(), 0), key=lambda dim: tensor.stride(dim) if tensor.size(dim) > 1 else -1)
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor's `byte_range`, as a byte tensor."""
+    start, stop = byte_range(tensor)
+    memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return memory.set_(tensor.untyped_storage(), start, (stop - start,), (1,))

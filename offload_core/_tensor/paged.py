@@ -1,0 +1,313 @@
+"""The paged tensor: a true shape, dtype and device over bytes that the pager keeps wherever it likes.
+
+Ops reach `dispatch`. What torch does outside the dispatcher, with a raw address, is overridden here.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from offload_core import _torch_private
+from offload_core._errors import UnsupportedError
+from offload_core._paging.block import Kind, Origin, Window
+from offload_core._paging.pager import Handle, Pager
+from offload_core._tensor.layout import flat_bytes, is_dense
+from offload_core._tensor.passes import note_use, untraced
+from offload_core._torch_private import Op
+
+_OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient")
+# Printing shows only the edges of a large tensor, so it is not worth copying.
+_MAX_COPIED_FOR_PRINTING = 1 << 22
+
+
+class PagedTensor(torch.Tensor):
+    _handle: Handle
+    _is_param = False  # what `isinstance(tensor, nn.Parameter)` asks of a subclass
+    _pages_gradient = False
+
+    __torch_function__ = _torch_private.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _dispatcher()(op, args, kwargs or {})
+
+    @classmethod
+    def view_class(cls) -> type[PagedTensor]:
+        """The class of this tensor's views and copies."""
+        return PagedTensor
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return _torch_private.get_data(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        paged = (
+            value
+            if isinstance(value, PagedTensor)
+            else adopt(self._handle.pager, value, self._handle.block.kind)
+        )
+        _torch_private.set_data(self, paged)
+        kind, self._handle = self._handle.block.kind, paged._handle
+        if self._handle.block.kind is Kind.OTHER:
+            self._handle.block.kind = kind
+
+    def requires_grad_(self, mode: bool = True) -> torch.Tensor:
+        super().requires_grad_(mode)
+        if self.is_leaf:
+            page_gradient_of(self)  # `nn.Parameter(paged)` comes through here
+        return self
+
+    @untraced
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._handle.pager.lend(self._handle)
+
+    @untraced
+    def data_ptr(self) -> int:
+        return _real_storage(self).data_ptr() + int(self.storage_offset()) * self.itemsize
+
+    @untraced
+    def numpy(self, *, force: bool = False) -> Any:
+        if not self.is_cpu and not force:
+            raise TypeError(
+                f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first."
+            )
+        return _on_host(self).requires_grad_(self.requires_grad).numpy(force=force)
+
+    @untraced
+    def tolist(self) -> Any:
+        return plain_copy(self, torch.device("cpu")).tolist()
+
+    def is_shared(self) -> bool:
+        return False
+
+    def share_memory_(self) -> torch.Tensor:
+        raise UnsupportedError(
+            "A paged tensor cannot be shared with another process, because its bytes move. "
+            "Give each process its own engine."
+        )
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return plain_alias(self).requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+
+    def __dlpack_device__(self) -> Any:
+        return torch.empty(0, device=self.device).__dlpack_device__()
+
+    @untraced
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        if not self._handle.pager.is_usable:
+            return f"PagedTensor(size={tuple(self.shape)}, dtype={self.dtype}, out of reach of its engine)"
+        plain = plain_copy(self) if self.numel() <= _MAX_COPIED_FOR_PRINTING else _on_host(self)
+        if self.grad_fn is not None:
+            return f"{repr(plain)[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
+        return repr(_dress_like(self, plain))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as a plain tensor on the host, which loads without this library."""
+        plain = _dress_like(self, _on_host(self))
+        vars(plain).update(user_attributes(self))
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PagedTensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
+        if id(self._handle) not in memo:  # views of one block stay views of one copy
+            memo[id(self._handle)] = (_copy_block(self), self._handle)
+        twin = view_of(self, self, handle=memo[id(self._handle)][0])
+        memo[id(self)] = twin
+        twin.__class__, twin._is_param = type(self), self._is_param
+        twin.requires_grad_(self.requires_grad)
+        if not self._is_param:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
+        return twin
+
+
+@functools.cache
+def _dispatcher() -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
+    # The rules are built on this module.
+    from offload_core._tensor.dispatch import dispatch
+
+    return untraced(dispatch)
+
+
+def wrap(
+    handle: Handle, layout: torch.Tensor, device: torch.device, cls: type[PagedTensor] = PagedTensor
+) -> PagedTensor:
+    """A paged tensor over a block, with the dtype, shape, strides and offset of `layout`."""
+    if torch.is_inference_mode_enabled():
+        # Autograd gives a view its base's version counter, which an inference tensor refuses.
+        with torch.inference_mode(False):
+            return wrap(handle, layout, device, cls)
+    tensor = _torch_private.make_wrapper(cls, layout, device, handle.block.nbytes)
+    tensor._handle = handle
+    return tensor
+
+
+def view_of(tensor: PagedTensor, layout: torch.Tensor, handle: Handle | None = None) -> PagedTensor:
+    return wrap(handle or tensor._handle, layout, tensor.device, tensor.view_class())
+
+
+def meta_like(tensor: PagedTensor) -> torch.Tensor:
+    """The tensor's layout without its bytes: torch can work out any view's layout from it."""
+    elements = tensor._handle.block.nbytes // tensor.itemsize
+    meta = torch.empty(elements, dtype=tensor.dtype, device="meta")
+    meta = meta.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    _torch_private.copy_lazy_flags(tensor, meta)
+    return meta
+
+
+def plain_over(window: Window, tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor with the layout of `tensor`, over the memory that its block is in."""
+    offset = window.shift // tensor.itemsize + tensor.storage_offset()
+    plain = torch.empty(0, dtype=tensor.dtype, device=window.storage.device)
+    plain.set_(window.storage, offset, tensor.shape, tensor.stride())
+    _torch_private.copy_lazy_flags(tensor, plain)
+    return plain
+
+
+def new_paged(
+    pager: Pager,
+    like: torch.Tensor,
+    device: torch.device,
+    *,
+    kind: Kind = Kind.OTHER,
+    lineage: Hashable | None = None,
+    origin: Origin | None = None,
+) -> PagedTensor:
+    """Zeros, or the bytes at `origin`, with the dtype, shape and strides of a dense tensor."""
+    handle = pager.new_block(
+        like.nbytes, like.shape, like.itemsize, kind=kind, lineage=lineage, origin=origin
+    )
+    return wrap(
+        handle, torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta"), device
+    )
+
+
+def paged_copy(
+    pager: Pager,
+    plain: torch.Tensor,
+    device: torch.device,
+    *,
+    kind: Kind = Kind.OTHER,
+    lineage: Hashable | None = None,
+) -> PagedTensor:
+    plain = plain.detach().resolve_conj().resolve_neg()
+    if not is_dense(plain):
+        plain = plain.clone()
+    paged = new_paged(pager, plain, device, kind=kind, lineage=lineage)
+    pager.write(note_use(pager, "fill"), paged._handle.block, flat_bytes(plain))
+    return paged
+
+
+def plain_copy(tensor: PagedTensor, device: torch.device | None = None) -> torch.Tensor:
+    with torch.no_grad():
+        return torch.empty_like(meta_like(tensor), device=device or tensor.device).copy_(tensor)
+
+
+def plain_alias(tensor: PagedTensor) -> torch.Tensor:
+    """A plain tensor on the same device that shares the paged one's bytes for as long as it lives."""
+    return plain_over(Window(_real_storage(tensor), 0), tensor)
+
+
+def adopt(pager: Pager, plain: torch.Tensor, kind: Kind) -> PagedTensor:
+    """A paged tensor that shares a plain one's bytes, and takes them in once it is their only user."""
+    if not is_ordinary(plain) or plain.device.type not in ("cpu", pager.device.type):
+        raise UnsupportedError(
+            f"A paged tensor cannot take the data of a {type(plain).__name__} with layout {plain.layout} "
+            f"on {plain.device}. Replace the parameter in its module instead."
+        )
+    if plain.numel() == 0:
+        return wrap(pager.new_block(1, (), 1, kind=kind), plain, plain.device)
+    return wrap(pager.adopt(plain, kind), plain, plain.device)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is just strided bytes, with no behaviour of its own that paging would lose."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and (
+            type(tensor) is torch.Tensor
+            or type(tensor).__torch_function__ is _torch_private.NO_TORCH_FUNCTION
+        )
+    )
+
+
+def is_worth_paging(pager: Pager, tensor: torch.Tensor) -> bool:
+    return tensor.nbytes >= max(pager.settings.min_paged_bytes, 1)
+
+
+def page_gradient_of(tensor: PagedTensor) -> None:
+    """Have the leaf's gradient paged as soon as it is complete, whenever it comes to have one."""
+    if tensor._pages_gradient or not (tensor.is_floating_point() or tensor.is_complex()):
+        return
+    required, tensor.requires_grad = tensor.requires_grad, True  # torch takes the hook only then
+    tensor.register_post_accumulate_grad_hook(_page_gradient)
+    tensor.requires_grad, tensor._pages_gradient = required, True
+
+
+def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+@torch.utils.hooks.unserializable_hook
+@untraced
+def _page_gradient(parameter: torch.Tensor) -> None:
+    gradient = parameter.grad
+    if not isinstance(parameter, PagedTensor) or gradient is None:
+        return
+    handle = parameter._handle
+    if isinstance(gradient, PagedTensor):
+        gradient._handle.block.kind = Kind.GRADIENTS
+    elif is_ordinary(gradient) and not gradient.requires_grad and gradient.numel():
+        lineage = ("gradient", handle.block.key)
+        parameter.grad = paged_copy(
+            handle.pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage
+        )
+
+
+def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:
+    pager = tensor._handle.pager
+    return pager.lend(tensor._handle) if tensor.is_cpu else pager.lend_on_device(tensor._handle.block)
+
+
+def _on_host(tensor: PagedTensor) -> torch.Tensor:
+    plain = plain_over(Window(tensor.untyped_storage(), 0), tensor)
+    return plain.cpu()
+
+
+def _dress_like(tensor: PagedTensor, plain: torch.Tensor) -> torch.Tensor:
+    if tensor._is_param:
+        return torch.nn.Parameter(plain, tensor.requires_grad)
+    return plain.requires_grad_(tensor.requires_grad)
+
+
+def _copy_block(tensor: PagedTensor) -> Handle:
+    block, pager = tensor._handle.block, tensor._handle.pager
+    handle = pager.new_block(block.nbytes, tensor.shape, tensor.itemsize, kind=block.kind)
+    everything = torch.empty(block.nbytes, dtype=torch.uint8, device="meta")
+    view_of(tensor, everything, handle).copy_(view_of(tensor, everything))
+    return handle
+
+
+def _lend_to_plain_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """`plain.data = paged` copies the wrapper's own storage, so first make that storage real."""
+    if isinstance(source, PagedTensor) and not isinstance(tensor, PagedTensor):
+        _torch_private.set_data(source, plain_alias(source))
+
+
+_torch_private.before_set_data(_lend_to_plain_data)

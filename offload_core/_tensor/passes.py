@@ -1,0 +1,86 @@
+"""Tells the pager where forward and backward passes begin and end, so that it can clean up after them.
+
+Nothing here is needed for a right result.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from offload_core._paging.pager import Pager
+from offload_core._torch_private import after_backward, in_backward
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_backward_ends: "weakref.WeakKeyDictionary[Pager, weakref.ref[_BackwardEnd]]" = weakref.WeakKeyDictionary()
+
+
+def untraced(function: F) -> F:
+    """Keep `torch.compile` out: it would trace the bookkeeping, and run it only once."""
+    disabled: F = torch.compiler.disable(function)
+    return disabled
+
+
+def note_use(pager: Pager, op: Hashable) -> Hashable:
+    """The label under which a use is recorded: the same op is a different use in another phase."""
+    backward = in_backward()
+    if backward and not _is_watching_backward(pager):
+        end = _BackwardEnd(pager)
+        _backward_ends[pager] = weakref.ref(end)
+        after_backward(end)
+    return op, backward, torch.is_grad_enabled()
+
+
+def watch_forward(pager: Pager, module: torch.nn.Module) -> None:
+    if pager not in _watched.setdefault(module, weakref.WeakSet()):
+        _watched[module].add(pager)
+        module.register_forward_pre_hook(_ForwardHook(pager, id(module), begins=True))
+        module.register_forward_hook(_ForwardHook(pager, id(module), begins=False), always_call=True)
+
+
+_watched: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Pager]] = weakref.WeakKeyDictionary()
+
+
+def _is_watching_backward(pager: Pager) -> bool:
+    reference = _backward_ends.get(pager)
+    end = reference() if reference is not None else None
+    return end is not None and end.pager is not None
+
+
+class _BackwardEnd:
+    def __init__(self, pager: Pager) -> None:
+        self.pager: Pager | None = pager
+
+    def __call__(self) -> None:
+        pager, self.pager = self.pager, None
+        if pager is not None:
+            pager.end_pass("backward")
+
+    __del__ = __call__  # a backward pass that raises drops its callbacks instead of calling them
+
+
+class _ForwardHook:
+    def __init__(self, pager: Pager, module_id: int, *, begins: bool) -> None:
+        self._pager = weakref.ref(pager)
+        self._module_id = module_id
+        self._begins = begins
+
+    @untraced
+    def __call__(self, *_: object) -> None:
+        pager = self._pager()
+        if pager is None or not pager.is_usable or in_backward():
+            return
+        label = ("forward", self._module_id, torch.is_grad_enabled())
+        if self._begins:
+            pager.begin_pass(label)
+        else:
+            pager.end_pass(label)
+
+    def __deepcopy__(self, memo: object) -> "_ForwardHook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled model must load without this library; `().__init__` takes anything and does nothing.
+        return getattr, ((), "__init__")

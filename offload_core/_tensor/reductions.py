@@ -1,0 +1,41 @@
+"""Reductions of tensors larger than the budget.
+
+Adding up tiles would round differently from torch, and a gradient's norm steers the whole step.
+So torch's own kernel reads a mapping of the swap file, whose pages are unmapped behind it.
+"""
+
+from typing import Any
+
+import torch
+
+from offload_core._paging.block import Window
+from offload_core._tensor.call import Call, budget_of, footprint, run
+from offload_core._tensor.elementwise import one_at_a_time
+from offload_core._tensor.paged import PagedTensor, plain_over
+
+NAMES = {
+    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "dot", "equal",
+    "linalg_vector_norm", "max", "mean", "min", "nansum", "norm", "prod", "std", "std_mean", "sum", "var",
+    "var_mean",
+}  # fmt: skip
+
+
+def reduce(call: Call) -> Any:
+    lead = call.paged[0]
+    if call.written or footprint(call.tensors) <= budget_of(lead):
+        return run(call)
+    mapped = [
+        plain_over(Window(tensor.untyped_storage(), 0), tensor) if isinstance(tensor, PagedTensor) else tensor
+        for tensor in call.tensors
+    ]
+    return _to_device(call.invoke([tensor.cpu() for tensor in mapped]), lead.device)
+
+
+def reduce_each(call: Call) -> Any:
+    return one_at_a_time(call, reduce)
+
+
+def _to_device(result: Any, device: torch.device) -> Any:
+    if isinstance(result, list | tuple):
+        return type(result)([_to_device(item, device) for item in result])
+    return result.to(device) if isinstance(result, torch.Tensor) else result

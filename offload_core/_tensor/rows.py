@@ -1,0 +1,72 @@
+"""Lookups that read only the rows they name: `embedding`, `embedding_bag`, `index_select`, `table[ids]`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
+from offload_core._tensor.layout import CPU
+from offload_core._tensor.paged import PagedTensor, plain_copy
+
+
+def look_up(call: Call) -> Any:
+    table, name = call.args[0], op_name(call.op)
+    if not isinstance(table, PagedTensor) or not _names_rows(call) or _is_better_held_whole(table):
+        return run(call)
+    indices = call.tensors[1]
+    if isinstance(indices, PagedTensor):
+        indices = plain_copy(indices)
+    if name == "index":
+        indices = torch.where(indices < 0, indices + len(table), indices)
+    rows, positions = indices.cpu().unique(return_inverse=True)
+    if rows[0] < 0 or rows[-1] >= len(table):
+        raise IndexError(f"index out of range in self: it has {len(table)} rows")
+    if 2 * len(rows) > len(table) and footprint([table]) <= budget_of(table):
+        return run(call)
+    table._handle.block.rows_were_read = True
+    # The same op on a table of just those rows gives the same numbers.
+    return run(call, [_read_rows(table, rows.tolist()), positions.to(indices), *call.tensors[2:]])
+
+
+def _names_rows(call: Call) -> bool:
+    table, name = call.args[0], op_name(call.op)
+    if table.dim() < 2 or not table.is_contiguous() or not table.numel() or table.is_conj() or table.is_neg():
+        return False
+    if name == "index" and len(call.args[1]) != 1:
+        return False
+    if name == "index_select" and call.args[1] not in (0, -table.dim()):
+        return False
+    if name.startswith("_embedding_bag") and call.argument("padding_idx") != -1:
+        return False
+    return call.tensors[1].dtype in (torch.int32, torch.int64) and call.tensors[1].numel() > 0
+
+
+def _is_better_held_whole(table: PagedTensor) -> bool:
+    """Rows go around the cache, so where there is room for the table they would be read for ever."""
+    block = table._handle.block
+    if footprint([table]) > budget_of(table):
+        return False
+    if len(block.pages) == 1:
+        return True
+    return not table._handle.pager.is_oversubscribed and (block.rows_were_read or block.origin is not None)
+
+
+def _read_rows(table: PagedTensor, rows: list[int]) -> torch.Tensor:
+    gathered = torch.empty(len(rows), *table.shape[1:], dtype=table.dtype, device=CPU)
+    memory = gathered.view(len(rows), -1).view(torch.uint8)
+    first_byte, row_bytes = int(table.storage_offset()) * table.itemsize, memory.size(1)
+    pieces = [
+        (first_byte + rows[start] * row_bytes, memory[start:stop].view(-1)) for start, stop in _runs(rows)
+    ]
+    table._handle.pager.read(table._handle.block, pieces)
+    return gathered.to(table.device)
+
+
+def _runs(rows: list[int]) -> Iterator[tuple[int, int]]:
+    """Index ranges over which the sorted rows are consecutive."""
+    start = 0
+    for index in range(1, len(rows) + 1):
+        if index == len(rows) or rows[index] != rows[index - 1] + 1:
+            yield start, index
+            start = index

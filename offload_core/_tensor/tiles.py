@@ -1,0 +1,73 @@
+"""Cuts the operands of an elementwise computation into matching pieces that suit the cache."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from offload_core._sizes import MIB
+from offload_core._tensor.call import budget_of, footprint
+from offload_core._tensor.layout import have_same_layout, is_dense, outermost_dim
+from offload_core._tensor.paged import PagedTensor
+
+Cut = Callable[[torch.Tensor], torch.Tensor]
+
+_TILES_PER_BUDGET = 16
+_MAX_TILE_BYTES = 32 * MIB
+# `normal_` draws in groups of this many, and treats a shorter tensor differently.
+_MIN_TILE_ELEMENTS = 16
+
+
+def tile_bytes(tensor: PagedTensor, *, on_host: bool) -> int:
+    return min(budget_of(tensor, on_host=on_host) // _TILES_PER_BUDGET, _MAX_TILE_BYTES)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def cuts(lead: PagedTensor, tensors: Sequence[torch.Tensor], *, on_host: bool) -> Iterator[Cut]:
+    """Each cut takes one tile out of `lead`, or out of any tensor that broadcasts to it."""
+    paged = [tensor for tensor in tensors if isinstance(tensor, PagedTensor) and tensor.numel() > 1]
+    if not paged:
+        yield whole
+        return
+    limit_bytes = tile_bytes(lead, on_host=on_host)
+    page_elements = lead._handle.block.page_bytes // lead.itemsize
+    elements = page_elements * max(limit_bytes // (page_elements * sum(t.itemsize for t in paged)), 1)
+    if is_dense(lead) and all(t.numel() == 1 or have_same_layout(t, lead) for t in tensors):
+        bounds = [0, *range(elements, lead.numel() - _MIN_TILE_ELEMENTS, elements), lead.numel()]
+        for start, stop in itertools.pairwise(bounds):
+            yield whole if len(bounds) == 2 else functools.partial(_run_of, start, stop - start)
+        return
+    dim = outermost_dim(lead)
+    rows = max(elements // max(lead.stride(dim), 1), 1)
+    # An operand that is laid out the other way would be read in full for every tile.
+    crosswise = [tensor for tensor in paged if outermost_dim(tensor) != dim]
+    if rows >= lead.size(dim) or footprint(crosswise) > budget_of(lead, on_host=on_host) // 2:
+        yield whole
+        return
+    for start in range(0, lead.size(dim), rows):
+        outer = functools.partial(_slice_of, dim, start, min(rows, lead.size(dim) - start))
+        if rows > 1:
+            yield outer
+            continue
+        row = outer(lead)
+        assert isinstance(row, PagedTensor)
+        for inner in cuts(row, [outer(tensor) for tensor in tensors], on_host=on_host):
+            yield functools.partial(_nested, outer, inner)
+
+
+def _run_of(start: int, length: int, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() == 1:
+        return tensor.view(1) if tensor.dim() > 1 else tensor  # 0 dimensions promote differently from 1
+    return tensor.as_strided((length,), (1,), int(tensor.storage_offset()) + start)
+
+
+def _slice_of(dim: int, start: int, length: int, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.narrow(dim, start, length) if -dim <= tensor.dim() and tensor.size(dim) > 1 else tensor
+
+
+def _nested(outer: Cut, inner: Cut, tensor: torch.Tensor) -> torch.Tensor:
+    return inner(outer(tensor))

@@ -1,0 +1,70 @@
+"""Ops that change how bytes are seen, and move none."""
+
+from typing import Any
+
+import torch
+
+from offload_core import _torch_private
+from offload_core._errors import UnsupportedError
+from offload_core._tensor.call import Call, op_name, run
+from offload_core._tensor.layout import byte_range
+from offload_core._tensor.paged import PagedTensor, adopt, meta_like, plain_alias, view_of
+
+
+def alias(call: Call) -> PagedTensor:
+    return view_of(call.args[0], call.args[0])
+
+
+def view(call: Call) -> Any:
+    base = call.args[0]
+    if not isinstance(base, PagedTensor):
+        return run(call)
+    layouts = call.op(meta_like(base), *call.args[1:], **call.kwargs)
+    if isinstance(layouts, torch.Tensor):
+        return view_of(base, layouts)
+    return [view_of(base, layout) for layout in layouts]
+
+
+def view_in_place(call: Call) -> torch.Tensor:
+    """`t_`, `squeeze_`, `resize_` and their like."""
+    tensor: torch.Tensor = call.args[0]
+    layouts = [meta_like(t) if isinstance(t, PagedTensor) else t for t in call.tensors]
+    if not isinstance(tensor, PagedTensor):
+        return tensor.resize_(layouts[1].shape, **call.kwargs)  # `resize_as_`
+    call.invoke(layouts)
+    layout = layouts[0]
+    if layout.numel() and byte_range(layout)[1] > tensor._handle.block.nbytes:
+        raise UnsupportedError(
+            f"{op_name(call.op)} cannot grow a paged tensor in place. Assign a larger tensor to its .data instead."
+        )
+    _torch_private.set_layout(tensor, view_of(tensor, layout))
+    return tensor
+
+
+def set_(call: Call) -> torch.Tensor:
+    """Point a tensor at other bytes; either side may be paged."""
+    tensor, *rest = call.args
+    if not isinstance(tensor, PagedTensor):
+        result: torch.Tensor = call.invoke([tensor, plain_alias(rest[0])])
+        return result
+    source = rest[0] if rest else None
+    if not isinstance(source, PagedTensor):
+        plain = call.op(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *rest, **call.kwargs)
+        source = adopt(tensor._handle.pager, plain, tensor._handle.block.kind)
+    elif source.dtype != tensor.dtype or source.device != tensor.device:
+        raise RuntimeError(
+            f"Could not set a {tensor.dtype} tensor on {tensor.device} to a {source.dtype} one on {source.device}"
+        )
+    _torch_private.set_layout(tensor, source)
+    tensor._handle = source._handle
+    return tensor
+
+
+def is_set_to(call: Call) -> bool:
+    first, second = call.args
+    return (
+        len(call.paged) == 2
+        and first._handle is second._handle
+        and (first.storage_offset(), first.shape, first.stride())
+        == (second.storage_offset(), second.shape, second.stride())
+    )

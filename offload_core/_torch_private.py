@@ -1,0 +1,165 @@
+"""Every use of torch's private API, each with its reason. Tested on the versions in the README."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+T = TypeVar("T", bound=torch.Tensor)
+
+# What `__torch_dispatch__` is handed; torch gives the type no public name.
+Op: TypeAlias = "torch._ops.OpOverload"
+
+# Opts a subclass out of `__torch_function__`, so that torch takes the same paths as for a plain tensor.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+_libraries: list[torch.library.Library] = []
+
+
+def make_wrapper(cls: type[T], layout: torch.Tensor, device: torch.device, storage_bytes: int) -> T:
+    """A tensor with a layout and no memory: the only way to make a wrapper subclass."""
+    wrapper: T = torch.Tensor._make_wrapper_subclass(
+        cls,
+        layout.shape,
+        strides=layout.stride(),
+        storage_offset=layout.storage_offset(),
+        dtype=layout.dtype,
+        device=device,
+        storage_size=storage_bytes,
+    )
+    # Native code that asks for its address gets an error, not a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    copy_lazy_flags(layout, wrapper)
+    return wrapper
+
+
+def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Conjugate and negative views are flags on a tensor, with no public setter."""
+    if source.is_conj():
+        torch._C._set_conj(target, True)
+    if source.is_neg():
+        torch._C._set_neg(target, True)
+
+
+def get_data(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, past any subclass's override."""
+    data: torch.Tensor = torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+    return data
+
+
+def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """`tensor.data = source`, past any subclass's override."""
+    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def set_layout(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Give a wrapper the layout of another from inside an in-place op, where autograd has had its say."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        # Only the meta kernel takes a storage that has no memory.
+        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
+            storage = torch._C.TensorBase.untyped_storage(source)
+            torch.ops.aten.set_.source_Storage_storage_offset(
+                tensor, storage, source.storage_offset(), source.shape, source.stride()
+            )
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors` without its refusal of weak references, which `nn.RNNBase` holds."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def has_other_owners(tensor: torch.Tensor) -> bool:
+    """Whether a view or an autograd graph refers to this very tensor."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def reinstall_hooks(tensor: torch.Tensor) -> None:
+    """Hooks are listed on the Python object but called from the native one; assigning links them again."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Unlike its address, this tells storages apart even if they overlap or are empty."""
+    return int(storage._cdata)
+
+
+def is_storage_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor refers to the storage. The one reference left is the Python object's."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Comparing `untyped_storage()` would make two Python objects for every op."""
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def in_backward() -> bool:
+    """No public call tells whether autograd is running on this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Autograd calls this when the running backward pass ends, or drops it if that raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_transform_active() -> bool:
+    """Whether `torch.func` or forward-mode differentiation would need rules for a custom function."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    """Says which arguments an op writes, and which results are views."""
+    return op._schema
+
+
+def composite_kernel(op: Op) -> Callable[..., Any] | None:
+    """The native decomposition of an op that has no kernel of its own, as autograd would have run it.
+
+    `op.decompose` prefers Python rewrites, whose rounding differs.
+    """
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    key = torch._C.DispatchKey
+    if not has_kernel(op.name(), key.CompositeImplicitAutograd) or has_kernel(op.name(), key.CPU):
+        return None
+    return lambda *args, **kwargs: op._op_dk(key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[object]:
+    """How a `__torch_function__` override calls the function that it overrides."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[attr-defined, no-any-return]
+
+
+def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call back before `a.data = b` where either is a wrapper subclass.
+
+    With a plain `a`, torch would copy the wrapper's null storage into it, and crash on the next op.
+    This check is the only op that it dispatches on the way, and plain tensors never reach this key.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def check(tensor: torch.Tensor, source: torch.Tensor) -> bool:
+        callback(tensor, source)
+        return bool(op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, source))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, check, "PythonTLSSnapshot")
+    _libraries.append(library)
+
+
+def fused_adamw(
+    weight: torch.Tensor,
+    gradient: torch.Tensor,
+    moments: Sequence[torch.Tensor],
+    step: torch.Tensor,
+    **settings: Any,
+) -> None:
+    """The public functional form adds one to the step on each call, and a weight takes many calls."""
+    average, square, *peak = moments
+    torch._fused_adamw_(
+        [weight], [gradient], [average], [square], peak, [step], amsgrad=bool(peak), **settings
+    )
