@@ -41,13 +41,16 @@ struct Allocator final : c10::Allocator {
 };
 
 // torch sees one device with one stream, the compute stream, so its own events have nothing to order.
-struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1> {
+struct Guard final : c10::impl::DeviceGuardImplInterface {
     static c10::Stream only_stream() { return c10::Stream(c10::Stream::DEFAULT, device()); }
 
+    c10::DeviceType type() const override { return device().type(); }
+    c10::DeviceIndex deviceCount() const noexcept override { return 1; }
     c10::Device getDevice() const override { return device(); }
     void setDevice(c10::Device wanted) const override {
         TORCH_CHECK(wanted.index() <= 0, "sim has one device, so there is no ", wanted);
     }
+    void uncheckedSetDevice(c10::Device) const noexcept override {}
     c10::Device exchangeDevice(c10::Device wanted) const override {
         setDevice(wanted);
         return device();
@@ -56,6 +59,8 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::PrivateUse1
     c10::Stream getDefaultStream(c10::Device) const override { return only_stream(); }
     c10::Stream getNewStream(c10::Device, int) const override { return only_stream(); }
     c10::Stream exchangeStream(c10::Stream) const noexcept override { return only_stream(); }
+    bool queryStream(const c10::Stream&) const override { return true; }
+    void synchronizeStream(const c10::Stream&) const override {}
     void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
     void block(void*, const c10::Stream&) const override {}
     bool queryEvent(void*) const override { return true; }

@@ -47,6 +47,8 @@ def register() -> torch.library.Library:
         # Off the CPU, recurrent layers call fused cells.
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+        if not torch._C._dispatch_has_computed_kernel_for_dispatch_key("aten::_grouped_mm", "CPU"):
+            library.impl("_grouped_mm", _grouped_mm, key)
     _native.register_backend(_LOWER_PRECISION_OPS, _FP32_OPS)
     return library
 
@@ -63,6 +65,23 @@ def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> T
     """Take integers too: transformers counts the tokens of each expert so."""
     on_host = values.cpu() if values.is_floating_point() else values.cpu().double()
     return torch.histc(on_host, bins, min, max).to(values)
+
+
+def _grouped_mm(
+    rows: Tensor,
+    experts: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For torch 2.8, which has it only on GPUs: each run of rows times its own expert's matrix."""
+    if (rows.dim(), experts.dim()) != (2, 3) or offs is None or bias is not None:
+        raise NotImplementedError("under this torch, sim's _grouped_mm takes only 2-D by 3-D, without bias")
+    *groups, unrouted = rows.tensor_split(offs.tolist())
+    products = [group @ experts[index] for index, group in enumerate(groups)]
+    return torch.cat([*products, unrouted.new_zeros(len(unrouted), experts.shape[2])]).to(
+        out_dtype or rows.dtype
+    )
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
