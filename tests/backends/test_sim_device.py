@@ -221,6 +221,18 @@ def test_a_wrapper_subclass_can_be_a_parameter(sim):
     assert weight.grad.tolist() == [[4, 4]] * 3 and inputs.grad.tolist() == [[3, 3]] * 4
 
 
+def test_libraries_that_look_for_an_accelerator_stay_on_the_cpu(sim):
+    assert not torch.accelerator.is_available()
+    assert torch.accelerator.current_accelerator(check_available=True) is None
+
+
+@pytest.mark.skipif(not hasattr(torch.accelerator, "empty_cache"), reason="needs torch 2.9")
+def test_torchs_own_memory_functions(sim):
+    tensor = torch.ones(1000, device=sim.device)
+    torch.accelerator.empty_cache()
+    assert torch.accelerator.memory_allocated() == sim.allocated_bytes() >= tensor.nbytes
+
+
 def test_counts_memory(sim):
     before = sim.allocated_bytes()
     sim.reset_peak()

@@ -3,8 +3,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <cstring>
@@ -22,7 +24,29 @@ void copy_within_device(void* destination, const void* source, std::size_t nbyte
     std::memcpy(destination, source, nbytes);
 }
 
-struct Allocator final : c10::Allocator {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9
+using AllocatorBase = c10::Allocator;
+#else
+// What `torch.accelerator` demands for its memory functions. There is no cache: freeing frees.
+struct AllocatorBase : c10::DeviceAllocator {
+    bool initialized() override { return true; }
+    void emptyCache(c10::MempoolId_t) override {}
+    void recordStream(const c10::DataPtr&, c10::Stream) override {}
+    void resetAccumulatedStats(c10::DeviceIndex) override {}
+    void resetPeakStats(c10::DeviceIndex) override { Timeline::instance().reset_peak(); }
+    c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+        const Usage usage = Timeline::instance().usage();
+        c10::CachingDeviceAllocator::DeviceStats stats;
+        auto& all_pools = stats.allocated_bytes[0];
+        all_pools.current = usage.allocated_bytes;
+        all_pools.peak = usage.peak_bytes;
+        stats.reserved_bytes = stats.allocated_bytes;
+        return stats;
+    }
+};
+#endif
+
+struct Allocator final : AllocatorBase {
     static void release(void* block) {
         if (block) Timeline::instance().free(block);
     }

@@ -12,7 +12,8 @@ _initialized = True
 
 
 def is_available() -> bool:
-    return True
+    """No, or libraries such as accelerate would move a later CPU run of this process to sim."""
+    return False
 
 
 def is_initialized() -> bool:

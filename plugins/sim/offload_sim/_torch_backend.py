@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.utils import backend_registration
 from offload_sim import _device_module, _native
 
 DEVICE_TYPE = "sim"
+_BEFORE_TORCHS_LOADERS = 9
 
 # The common part of the CPU's autocast policy, so that the two devices can be compared.
 _LOWER_PRECISION_OPS = (
@@ -38,6 +40,8 @@ def register() -> torch.library.Library:
     backend_registration.rename_privateuse1_backend(DEVICE_TYPE)
     torch._register_device_module(DEVICE_TYPE, _device_module)
     backend_registration.generate_methods_for_privateuse1_backend()
+    # torch's own loader refuses a device that does not call itself available.
+    torch.serialization.register_package(_BEFORE_TORCHS_LOADERS, lambda storage: None, _restore_storage)
 
     # Where callers expect more of a GPU than the CPU's kernels give. The rest is filled in natively.
     library = torch.library.Library("aten", "IMPL")
@@ -51,6 +55,10 @@ def register() -> torch.library.Library:
             library.impl("_grouped_mm", _grouped_mm, key)
     _native.register_backend(_LOWER_PRECISION_OPS, _FP32_OPS)
     return library
+
+
+def _restore_storage(storage: Any, location: str) -> Any:
+    return storage.to(device=torch.device(location)) if location.split(":")[0] == DEVICE_TYPE else None
 
 
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
