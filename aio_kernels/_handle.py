@@ -62,7 +62,7 @@ class aio_handle:
         self._last_file: File | None = None
         self._open_files = 0
         # A file may take two descriptors. Leave three quarters of them to the program.
-        self._max_open_files = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 128)
+        self._max_open_files = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 512)
         self._unreported_calls = 0
         self._first_failure: Exception | None = None
 

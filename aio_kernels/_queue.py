@@ -15,7 +15,7 @@ from aio_kernels._file import File
 from aio_kernels._memory import ALIGNMENT
 from aio_kernels._request import Priority, Progress, Request
 from aio_kernels._staging import Stager
-from aio_kernels._tensors import check_dense, check_no_overlap, extent_bytes, in_host_memory
+from aio_kernels._tensors import check_dense, check_no_overlap, extent_bytes, in_host_memory, is_lazy
 
 ENGINES = ("io_uring", "linux_aio", "threads")
 DEFAULT_THREADS = 8
@@ -116,7 +116,7 @@ class IoQueue:
         progress: Progress
         if nbytes == 0:
             progress = self._native.submit(write, descriptors, file.path, offset, background, None, 0, 0, ())
-        elif not in_host_memory(tensor) or tensor.is_conj() or tensor.is_neg():
+        elif not in_host_memory(tensor) or is_lazy(tensor):
             progress = self._stager.submit(write, descriptors, file.path, offset, background, tensor)
         else:
             # The storage, not the tensor: `tensor.data = other` must not free the bytes in flight.

@@ -24,6 +24,11 @@ def in_host_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values are the conjugates or negations of what its memory holds."""
+    return tensor.is_neg() or (tensor.dtype.is_complex and tensor.is_conj())
+
+
 def extent_bytes(tensor: torch.Tensor) -> int:
     """The distance from the tensor's first byte to just past its last."""
     if tensor.is_contiguous() or tensor.numel() == 0:

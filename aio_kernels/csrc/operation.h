@@ -32,6 +32,7 @@ struct Operation {
     uint64_t moved_bytes = 0;
     unsigned fruitless_attempts = 0;
     bool direct_refused = false;
+    int error = 0;  // An errno, once it has ended.
 
     // The next system call, set by aim(), and its outcome: bytes moved, or minus an errno.
     int fd = -1;

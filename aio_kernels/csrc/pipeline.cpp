@@ -4,13 +4,40 @@
 
 #include <stdexcept>
 
+#include "bounce_ring.h"
+
 namespace aio {
 
 namespace {
 
 // A smaller copy is over before a worker could have woken up.
 constexpr uint64_t kCopyOnWorkerBytes = 256 * kKiB;
+// Only half of the ring is at the device at once, so that the other half is being copied meanwhile. With all
+// of it there, a device that completes in batches takes turns with the copying instead.
+constexpr uint64_t kBouncedAtDeviceBytes = BounceRing::kBytes / 2;
 constexpr unsigned kMaxFruitlessAttempts = 1000;
+
+// Accounts for the last system call. Without another call, the piece has moved or has its error set.
+bool needs_another_call(Operation& operation) {
+    if (operation.result > 0) {
+        operation.moved_bytes += operation.result;
+        operation.fruitless_attempts = 0;
+        if (operation.has_moved_all()) return false;
+        // O_DIRECT cannot resume inside a block. The buffered call finds the rest, or the true error.
+        if (operation.moved_bytes % kAlignment != 0) operation.piece.buffered = true;
+        return true;
+    }
+    const int no_progress = operation.is_write() ? EIO : ENODATA;
+    const int error = operation.result == 0 ? no_progress : static_cast<int>(-operation.result);
+    if (error == EINVAL && !operation.piece.buffered) {
+        operation.piece.buffered = operation.direct_refused = true;
+        return true;
+    }
+    if ((error == EINTR || error == EAGAIN) && ++operation.fruitless_attempts <= kMaxFruitlessAttempts)
+        return true;
+    operation.error = error;
+    return false;
+}
 
 }  // namespace
 
@@ -58,13 +85,25 @@ void Pipeline::probe(const Doorbell& doorbell) {
 }
 
 void Pipeline::start(Operation& operation) {
-    operation.moved_bytes = 0;
-    operation.fruitless_attempts = 0;
-    operation.direct_refused = false;
     if (operation.piece.bounced && operation.is_write()) {
         copy(operation, Operation::Step::kGather);
+    } else if (operation.piece.bounced) {
+        wait_for_turn(operation);
     } else {
         move(operation);
+    }
+}
+
+void Pipeline::wait_for_turn(Operation& operation) {
+    (operation.priority == Priority::kDemand ? waiting_demand_ : waiting_background_).push_back(&operation);
+}
+
+void Pipeline::give_turns() {
+    for (std::deque<Operation*>* waiting : {&waiting_demand_, &waiting_background_}) {
+        for (; !waiting->empty() && bounced_at_device_bytes_ < kBouncedAtDeviceBytes; waiting->pop_front()) {
+            bounced_at_device_bytes_ += waiting->front()->piece.io_bytes;
+            move(*waiting->front());
+        }
     }
 }
 
@@ -79,10 +118,11 @@ void Pipeline::advance(Operations& ended) {
             if (!continue_after_step(*operation)) ended.push_back(operation);
         }
         batch_.clear();
+        give_turns();
         // Small copies finish at once. Let them catch up, so that one system call submits them all.
         if (!finished_.empty()) continue;
-        if (!for_workers_.empty()) workers_->submit(for_workers_, finished_);
         if (!for_kernel_.empty()) kernel_->submit(for_kernel_, finished_);
+        if (!for_workers_.empty()) workers_->submit(for_workers_, finished_);
         for_workers_.clear();
         for_kernel_.clear();
     } while (!finished_.empty());
@@ -111,42 +151,24 @@ void Pipeline::route(Operation& operation) {
 }
 
 bool Pipeline::continue_after_step(Operation& operation) {
-    if (operation.step == Operation::Step::kGather) {
-        move(operation);
-        return true;
-    }
-    if (operation.step == Operation::Step::kMove) {
-        if (operation.result < 0) return continue_after_error(operation, static_cast<int>(-operation.result));
-        if (operation.result == 0)
-            return continue_after_error(operation, operation.is_write() ? EIO : ENODATA);
-
-        operation.moved_bytes += operation.result;
-        operation.fruitless_attempts = 0;
-        if (!operation.has_moved_all()) {
-            // O_DIRECT cannot resume inside a block. The buffered call finds the rest, or the true error.
-            if (operation.moved_bytes % kAlignment != 0) operation.piece.buffered = true;
-            move(operation);
+    switch (operation.step) {
+        case Operation::Step::kGather:
+            wait_for_turn(operation);
             return true;
-        }
-        if (operation.piece.bounced && !operation.is_write()) {
+        case Operation::Step::kMove:
+            if (needs_another_call(operation)) {
+                move(operation);
+                return true;
+            }
+            if (!operation.piece.bounced) return false;
+            bounced_at_device_bytes_ -= operation.piece.io_bytes;
+            if (operation.error != 0 || operation.is_write()) return false;
             copy(operation, Operation::Step::kScatter);
             return true;
-        }
+        case Operation::Step::kScatter:
+            break;
     }
-    operation.result = 0;
     return false;
-}
-
-bool Pipeline::continue_after_error(Operation& operation, int error) {
-    if (error == EINVAL && !operation.piece.buffered) {
-        operation.piece.buffered = operation.direct_refused = true;
-    } else if ((error != EINTR && error != EAGAIN) ||
-               ++operation.fruitless_attempts > kMaxFruitlessAttempts) {
-        operation.result = -error;
-        return false;
-    }
-    move(operation);
-    return true;
 }
 
 }  // namespace aio

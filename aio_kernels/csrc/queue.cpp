@@ -258,6 +258,7 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
 
         Operation& operation = *free_operations_.back();
         free_operations_.pop_back();
+        operation = {};
         operation.transfer = waiting.front();
         operation.piece = piece;
         operation.priority = transfer.priority;
@@ -278,7 +279,7 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
 
 void Queue::retire(Operation& operation, BounceRing& bounce, Line& complete) {
     const std::shared_ptr<Transfer> transfer = std::move(operation.transfer);
-    const int error = static_cast<int>(-operation.result);
+    const int error = operation.error;
     if (operation.piece.bounced) bounce.give_back(operation.buffer, operation.piece.io_bytes);
     if (operation.priority == Priority::kBackground) {
         --background_operations_;

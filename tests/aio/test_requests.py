@@ -208,10 +208,13 @@ def test_import_starts_no_thread_and_exit_finishes_writes(tmp_path):
         from aio_kernels import File, IoQueue, _faults, _queue
         assert os.listdir("/proc/self/task") == before
 
-        def keep_waiting(queue):
-            file, tensor = File.temporary(sys.argv[1]), torch.ones(1024)
-            while True:
-                queue.write(file, 0, tensor).wait()
+        # A daemon thread that is waiting when the interpreter ends. It makes no torch call, because
+        # torch itself aborts the process if such a thread is inside one.
+        stuck = IoQueue()
+        stuck._native.set_paused(True)
+        _queue.live_queues.remove(stuck)
+        request = stuck.write(File.temporary(sys.argv[1]), 0, torch.ones(9))
+        threading.Thread(target=request.wait, daemon=True).start()
 
         with _faults.inject(_faults.Faults(late=1, max_delay_seconds=0.02)):
             for engine in _queue.ENGINES:
@@ -219,7 +222,6 @@ def test_import_starts_no_thread_and_exit_finishes_writes(tmp_path):
                     queue = IoQueue(engine=engine, queue_depth=2)
                 except OSError:
                     continue
-                threading.Thread(target=keep_waiting, args=[queue], daemon=True).start()
                 file = File.open(f"{sys.argv[1]}/{engine}", writable=True)
                 queue.write(file, 0, torch.ones(8 << 20, dtype=torch.uint8))
                 queue.write(file, 8 << 20, torch.zeros(1 << 20, dtype=torch.complex64).conj())
