@@ -17,7 +17,7 @@ from aio_kernels._file import File, StrPath
 from aio_kernels._memory import ALIGNMENT, is_io_memory, locked_empty
 from aio_kernels._queue import DEFAULT_THREADS, MAX_QUEUE_DEPTH, MAX_THREADS, IoQueue
 from aio_kernels._request import Request
-from aio_kernels._tensors import check_dense, chunks, extent_bytes, in_host_memory
+from aio_kernels._tensors import check_dense, chunks, extent_bytes, has_address, in_host_memory
 
 # Reserving space first lets a write's blocks overlap, which a smaller write has too few of to gain from.
 _ALLOCATE_FROM_BYTES = 4 << 20
@@ -201,30 +201,43 @@ class aio_handle:
         self, write: bool, tensor: torch.Tensor, target: StrPath | int, validate: bool, offset: int
     ) -> None:
         self.queue._native.refuse_if_inherited()
-        offset = _check_arguments(tensor, offset)
         with self._lock:
             self._settle_all()
-            with _open(target, write) as file:
-                self._submit(write, file, offset, tensor).wait()
-                if validate:
-                    _validate(file, offset, tensor)
+            request, file = self._start(write, tensor, target, offset)
+            try:
+                request.wait()
+            finally:
+                # After Ctrl-C it is still running, and later calls must keep their order with it.
+                if request.done():
+                    self._pending.clear()
+                    self._settle_all()
+            if validate:
+                _validate(file, offset, tensor)
 
-    def _start(self, write: bool, tensor: torch.Tensor, target: StrPath | int, offset: int) -> None:
-        offset = _check_arguments(tensor, offset)
+    def _start(
+        self, write: bool, tensor: torch.Tensor, target: StrPath | int, offset: int
+    ) -> tuple[Request, File]:
+        # Before the file is opened, so that a bad call creates nothing.
+        check_dense(tensor)
+        offset = whole_number("file_offset", offset)
         file = self._reusable_file(target, write)
         opened_file = file is None
         if file is None:
             file = self._open_within_limit(target, write)
 
-        use = write, file._open_descriptors(), offset, tensor.nbytes, tensor.data_ptr(), extent_bytes(tensor)
+        # Tensors with no address all count as overlapping.
+        address = tensor.data_ptr() if has_address(tensor) else 0
+        use = write, file._open_descriptors(), offset, tensor.nbytes, address, extent_bytes(tensor)
         if not self._hazards.try_add(*use):
             self._settle_all()
             self._hazards.try_add(*use)
             opened_file = True
 
-        self._pending.append((self._submit(write, file, offset, tensor), opened_file))
+        request = self._submit(write, file, offset, tensor)
+        self._pending.append((request, opened_file))
         self._open_files += opened_file
         self._last_file = file
+        return request, file
 
     def _submit(self, write: bool, file: File, offset: int, tensor: torch.Tensor) -> Request:
         if not write:
@@ -288,12 +301,6 @@ def _is_async(async_: bool | None, reserved: dict[str, bool]) -> bool:
     if async_ is None:
         raise TypeError("missing the fourth argument, which says whether the call is asynchronous")
     return async_
-
-
-def _check_arguments(tensor: torch.Tensor, offset: int) -> int:
-    """Runs before the file is opened, so that a bad call creates nothing."""
-    check_dense(tensor)
-    return whole_number("file_offset", offset)
 
 
 def _open(target: StrPath | int, write: bool) -> File:

@@ -19,9 +19,13 @@ def check_dense(tensor: torch.Tensor) -> None:
         raise ValueError("a meta tensor has no bytes; pass a tensor on a real device")
 
 
+def has_address(tensor: torch.Tensor) -> bool:
+    """False for subclasses that may keep their bytes elsewhere."""
+    return type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+
+
 def in_host_memory(tensor: torch.Tensor) -> bool:
-    """False on a device, and for subclasses that keep their bytes elsewhere."""
-    return tensor.is_cpu and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+    return tensor.is_cpu and has_address(tensor)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

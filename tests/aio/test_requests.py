@@ -41,13 +41,10 @@ def test_demand_goes_first_then_the_oldest(engine, file, path):
 
 def test_demand_does_not_wait_for_stuck_background_work(queue, file):
     file.allocate(0, 64 * MIB)
-    with inject(Faults(only="write", late=1, max_delay_seconds=0.1), queue):
-        background = queue.write(file, 0, locked_empty(64 * MIB), Priority.BACKGROUND)
-        finished_first = []
-        for _ in range(3):
-            queue.read(file, 0, locked_empty(4096)).wait()
-            finished_first.append(not background.done())
-    assert finished_first[0]
+    with inject(Faults(only="write", late=1, max_delay_seconds=1), queue):
+        background = queue.write(file, 0, locked_empty(60 * MIB), Priority.BACKGROUND)
+        queue.read(file, 60 * MIB, locked_empty(4096)).wait()
+        assert not background.done()
 
 
 def test_cancel_before_the_start(queue, file, path):

@@ -91,3 +91,11 @@ def test_priority_cancel_fork_and_close(queue, file, path):
         in_child(body)
     queue.close()
     assert copies == [1, 3, 4, 2] and path.read_bytes() == b"\1" * 4 and not staging_threads()
+
+
+def test_the_handle_orders_and_validates_staged_tensors(handle, path):
+    source, result = torch.randn(700, 1000), torch.zeros(700, 1000)
+    with inject(Faults(late=1), handle.queue):
+        handle.async_pwrite(Remote(source, []), path)
+        handle.read(Remote(result, []), path, True)
+    assert handle.wait() == 1 and torch.equal(result, source)
