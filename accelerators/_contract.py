@@ -179,6 +179,9 @@ class Accelerator(ABC):
     def memory_info(self) -> MemoryInfo:
         """Return how much device memory this process could still get, and how much there is."""
 
+    def empty_cache(self) -> None:  # noqa: B027
+        """Hand freed device memory that an allocator has kept back to the driver. Most need not override it."""
+
     def aio_handle(self, *args: Any, **kwargs: Any) -> aio_kernels.aio_handle:
         """Return a handle for disk I/O, given the arguments of `aio_kernels.aio_handle`.
 

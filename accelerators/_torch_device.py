@@ -72,6 +72,9 @@ class TorchDeviceAccelerator(Accelerator):
     def synchronize(self) -> None:
         self._module.synchronize(self.device)
 
+    def empty_cache(self) -> None:
+        self._module.empty_cache()
+
     def new_stream(self) -> Stream:
         return self._wrap_stream(self._module.Stream(self.device))
 

@@ -221,7 +221,7 @@ def _apply(
     step: torch.Tensor,
     group: dict[str, Any],
 ) -> None:
-    settings = {name: float(group[name]) for name in ("lr", "weight_decay", "eps")}
+    settings: dict[str, Any] = {name: float(group[name]) for name in ("lr", "weight_decay", "eps")}
     settings.update(
         beta1=float(group["betas"][0]), beta2=float(group["betas"][1]), maximize=group["maximize"]
     )

@@ -15,6 +15,7 @@ from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_
 from aio_kernels import ALIGNMENT
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
+from offload_core._loading import require_transformers
 from offload_core._optimizer_hooks import watch_optimizers
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager, Settings
@@ -89,7 +90,8 @@ class Engine:
 
         `model_class` defaults to `AutoModelForCausalLM`; `kwargs` go to its `from_pretrained`.
         """
-        from offload_core._loading.pretrained import load_pretrained  # transformers is optional
+        require_transformers()
+        from offload_core._loading.pretrained import load_pretrained
 
         self._pager.check_usable()
         with paging_at_birth(self._pager):

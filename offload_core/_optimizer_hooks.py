@@ -1,7 +1,7 @@
 """Follows the steps of any torch optimizer that has paged parameters."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from offload_core._tensor.paged import PagedTensor, adopt, is_ordinary
 from offload_core._tensor.passes import untraced
 
 
-def watch_optimizers(pager: Pager) -> weakref.finalize:  # type: ignore[type-arg]
+def watch_optimizers(pager: Pager) -> Callable[[], None]:
     """Watch until the result is called, or the pager is collected."""
     reference = weakref.ref(pager)
 
@@ -31,7 +31,12 @@ def watch_optimizers(pager: Pager) -> weakref.finalize:  # type: ignore[type-arg
         register_optimizer_step_pre_hook(untraced(before_step)),
         register_optimizer_step_post_hook(untraced(after_step)),
     ]
-    return weakref.finalize(pager, lambda: [handle.remove() for handle in handles])
+
+    def stop() -> None:
+        for handle in handles:
+            handle.remove()
+
+    return weakref.finalize(pager, stop)
 
 
 def _paged_parameters(pager: Pager, optimizer: torch.optim.Optimizer) -> Iterator[PagedTensor]:

@@ -55,13 +55,17 @@ def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
 
 def set_layout(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Give a wrapper the layout of another from inside an in-place op, where autograd has had its say."""
-    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
-        # Only the meta kernel takes a storage that has no memory.
-        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
-            storage = torch._C.TensorBase.untyped_storage(source)
-            torch.ops.aten.set_.source_Storage_storage_offset(
-                tensor, storage, source.storage_offset(), source.shape, source.stride()
-            )
+    storage = torch._C.TensorBase.untyped_storage(source)
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._IncludeDispatchKeyGuard(
+            torch._C.DispatchKey.Meta
+        ),  # only its kernel takes a storage with no memory
+    ):
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            tensor, storage, source.storage_offset(), source.shape, source.stride()
+        )
 
 
 def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -80,6 +84,11 @@ def reinstall_hooks(tensor: torch.Tensor) -> None:
         tensor._backward_hooks = tensor._backward_hooks
     if tensor._post_accumulate_grad_hooks is not None:
         tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def is_symbolic_zero(tensor: torch.Tensor) -> bool:
+    """Some gradients, such as `sgn`'s, are zeros with no memory behind them."""
+    return tensor._is_zerotensor()
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -131,11 +140,11 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
 
 def without_torch_function() -> contextlib.AbstractContextManager[object]:
     """How a `__torch_function__` override calls the function that it overrides."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[attr-defined, no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
-def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Call back before `a.data = b` where either is a wrapper subclass.
+def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], bool]) -> None:
+    """Call back before `a.data = b` where either is a wrapper subclass. True vouches for the assignment.
 
     With a plain `a`, torch would copy the wrapper's null storage into it, and crash on the next op.
     This check is the only op that it dispatches on the way, and plain tensors never reach this key.
@@ -143,8 +152,8 @@ def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> N
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def check(tensor: torch.Tensor, source: torch.Tensor) -> bool:
-        callback(tensor, source)
-        return bool(op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, source))
+        native = torch._C.DispatchKey.CompositeImplicitAutograd
+        return callback(tensor, source) or bool(op._op_dk(native, tensor, source))
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(op, check, "PythonTLSSnapshot")

@@ -16,6 +16,7 @@ import torch
 from offload_core import AdamW, ConfigError, Engine, LoadError, OffloadError, StorageError
 from offload_core._cli.progress import show_progress
 from offload_core._cli.text import check_text, sequences
+from offload_core._loading import require_transformers
 from offload_core._process import peak_resident_bytes, resident
 from offload_core._sizes import format_size
 
@@ -67,7 +68,8 @@ def run(job: Job) -> None:
 
 
 def _load(engine: Engine, name: str) -> tuple[Any, Any]:
-    from offload_core._loading.pretrained import transformers  # which explains itself if it is missing
+    require_transformers()
+    import transformers
 
     transformers.logging.disable_progress_bar()
     model = engine.from_pretrained(name, dtype=torch.float32)

@@ -12,18 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from transformers.utils.hub import cached_file
 
-from offload_core._errors import ConfigError, LoadError, OffloadError
+from offload_core._errors import ConfigError, LoadError
 from offload_core._loading.weights import open_weights
 from offload_core._paging.pager import Pager
-
-try:
-    import transformers
-    from transformers.utils.hub import cached_file
-except ImportError as error:
-    raise OffloadError(
-        "Loading a pretrained model needs transformers: pip install 'transformers>=5'."
-    ) from error
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -80,7 +74,7 @@ def _load_config(
     if isinstance(config, transformers.PreTrainedConfig):
         return config, options
     # These mean something else, or nothing, to a config.
-    held_back = {
+    held_back: dict[str, Any] = {
         key: options.pop(key) for key in ("dtype", "torch_dtype", "generation_config") if key in options
     }
     config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig

@@ -16,7 +16,7 @@ _DECAY = 0.9
 _LIKELY_SHARE = 0.35
 _MAX_SUCCESSORS = 8
 _MAX_DETOUR_USES = 64
-_MIN_PRUNE_SIZE = 1 << 16
+_MAX_USES = 1 << 17
 
 
 class Reach(NamedTuple):
@@ -48,14 +48,13 @@ class Order:
         self.tick = 0
         self._uses: dict[Hashable, Use] = {}
         self._previous: Use | None = None
-        self._prune_size = _MIN_PRUNE_SIZE
 
     def record(self, label: Hashable, spans: Sequence[Span] = (), *, is_boundary: bool = False) -> Use:
         """Note a use, and forecast when each of its pages is next needed."""
         identity = (label, *[(span.block.key, span.start, span.stop, span.on_device) for span in spans])
         use = self._uses.get(identity)
         if use is None:
-            if len(self._uses) >= self._prune_size:
+            if len(self._uses) >= _MAX_USES:
                 self._prune()
             use = self._uses[identity] = Use(spans, is_boundary)
         self.tick = use.tick = now = self.tick + 1
@@ -72,16 +71,15 @@ class Order:
         return use
 
     def _prune(self) -> None:
-        """Forget uses that happened once, long ago, such as slices that depend on the data."""
-        # The horizon is far longer than any pass that the table could hold, or it would never repeat.
-        horizon = self.tick - 2 * len(self._uses)
-        stale = {use for use in self._uses.values() if use.tick < horizon}
+        """Forget the older half. Only uses that never recur, like slices that depend on data, fill the table."""
+        stale = set(sorted(self._uses.values(), key=lambda use: use.tick)[: len(self._uses) // 2])
         self._uses = {identity: use for identity, use in self._uses.items() if use not in stale}
+        for use in stale:
+            use.successors, use.likely_next = {}, None  # a page may remember it, but not all that followed
         for use in self._uses.values():
             use.successors = {next_: weight for next_, weight in use.successors.items() if next_ not in stale}
             if use.likely_next in stale:
                 use.likely_next = None
-        self._prune_size = max(_MIN_PRUNE_SIZE, 2 * len(self._uses))
 
 
 def _note_successor(use: Use, successor: Use) -> None:

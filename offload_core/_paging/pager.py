@@ -304,6 +304,7 @@ class Pager:
 
     def _return_to_system(self) -> None:
         self._accelerator.synchronize()
+        self._accelerator.empty_cache()
         trim_heap()
 
     def _disown(self) -> None:

@@ -50,7 +50,8 @@ class Call:
         self.tensors: list[torch.Tensor] = []
         self.accesses: list[Access] = []
         accesses = _accesses(op)
-        for key, value in (*enumerate(args), *kwargs.items()):
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for key, value in given:
             for item in value if isinstance(value, list | tuple) else (value,):
                 if isinstance(item, torch.Tensor):
                     self.tensors.append(item)
@@ -73,15 +74,15 @@ class Call:
 
     def invoke(self, tensors: Sequence[torch.Tensor]) -> Any:
         stand_ins = iter(tensors)
+        args = [_replaced(value, stand_ins) for value in self.args]
+        kwargs = {name: _replaced(value, stand_ins) for name, value in self.kwargs.items()}
+        return self.op(*args, **kwargs)
 
-        def replace(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [replace(item) for item in value]
-            return next(stand_ins) if isinstance(value, torch.Tensor) else value
 
-        return self.op(
-            *map(replace, self.args), **{name: replace(value) for name, value in self.kwargs.items()}
-        )
+def _replaced(value: Any, stand_ins: Iterator[torch.Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return [next(stand_ins) if isinstance(item, torch.Tensor) else item for item in value]
+    return next(stand_ins) if isinstance(value, torch.Tensor) else value
 
 
 def run(call: Call, tensors: Sequence[torch.Tensor] | None = None, *, on_host: bool = False) -> Any:

@@ -28,6 +28,7 @@ _NAMED_RULES: dict[Rule, str] = {
     creation.from_layout: "new_empty new_empty_strided new_full new_ones new_zeros rand_like randint_like randn_like",
     creation.join: "cat stack",
     elementwise.elementwise: "copy_ fill_ masked_fill_",
+    elementwise.index_put_: "index_put_",
     elementwise.zero_: "zero_",
     elementwise.random_fill: "normal_ uniform_",
     elementwise.for_each: "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_zero_ "
@@ -101,9 +102,13 @@ def _has_elementwise_form(name: str) -> bool:
 def _into_outputs(call: Call) -> Any:
     """`out=` may resize its tensors, which cache memory cannot do, so the op writes to plain ones first."""
     outputs = call.written
-    if _is_elementwise(call.op) and any(t.shape == outputs[0].shape for t in call.tensors[:-1]):
-        if all(broadcasts_to(tensor, outputs[0].shape) for tensor in call.tensors):
-            return elementwise.elementwise(call)
+    shape = outputs[0].shape if outputs else None
+    inputs = call.tensors[: len(call.tensors) - len(outputs)]
+    has_its_shape = any(t.shape == shape for t in inputs) and all(
+        broadcasts_to(t, outputs[0].shape) for t in inputs
+    )
+    if has_its_shape and _is_elementwise(call.op):
+        return elementwise.elementwise(call)
     stand_ins = [
         torch.empty(0, dtype=t.dtype, device=t.device)
         if isinstance(t, PagedTensor) and a is Access.OVERWRITE

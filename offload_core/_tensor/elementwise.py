@@ -41,6 +41,20 @@ def zero_(call: Call) -> Any:
     return tensor
 
 
+def index_put_(call: Call) -> Any:
+    """`tensor[mask] = number` is elementwise in all but name."""
+    tensor, indices, value = call.args[:3]
+    is_mask = len(indices) == 1 and indices[0] is not None and indices[0].dtype is torch.bool
+    if (
+        is_mask
+        and indices[0].shape == tensor.shape
+        and value.numel() == 1
+        and not call.argument("accumulate")
+    ):
+        return tensor.masked_fill_(indices[0].to(tensor.device), value.item())
+    return run(call)
+
+
 def random_fill(call: Call) -> Any:
     """The host's generator gives the same numbers to consecutive tiles as to the whole; a device's does not."""
     tensor = call.args[0]

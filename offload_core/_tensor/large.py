@@ -36,7 +36,7 @@ class LargeTensor(PagedTensor):
 
     @classmethod
     @untraced
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         function: Callable[..., Any],
         types: Sequence[type],

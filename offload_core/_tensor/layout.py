@@ -44,7 +44,8 @@ def broadcasts_to(tensor: torch.Tensor, shape: torch.Size) -> bool:
 
 def outermost_dim(tensor: torch.Tensor) -> int:
     """The dimension whose slices lie apart in memory, counted from the end so that it broadcasts."""
-    return max(range(-tensor.dim(), 0), key=lambda dim: tensor.stride(dim) if tensor.size(dim) > 1 else -1)
+    sizes, strides = tensor.shape, tensor.stride()
+    return max(range(-tensor.dim(), 0), key=lambda dim: strides[dim] if sizes[dim] > 1 else -1)
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -33,6 +33,7 @@ class PagedTensor(torch.Tensor):
     __torch_function__ = _torch_private.NO_TORCH_FUNCTION
 
     @classmethod
+    @untraced
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -43,7 +44,7 @@ class PagedTensor(torch.Tensor):
         """The class of this tensor's views and copies."""
         return PagedTensor
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return _torch_private.get_data(self)
 
@@ -103,7 +104,7 @@ class PagedTensor(torch.Tensor):
         return torch.empty(0, device=self.device).__dlpack_device__()
 
     @untraced
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if not self._handle.pager.is_usable:
             return f"PagedTensor(size={tuple(self.shape)}, dtype={self.dtype}, out of reach of its engine)"
         plain = plain_copy(self) if self.numel() <= _MAX_COPIED_FOR_PRINTING else _on_host(self)
@@ -140,7 +141,7 @@ def _dispatcher() -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
     # The rules are built on this module.
     from offload_core._tensor.dispatch import dispatch
 
-    return untraced(dispatch)
+    return dispatch
 
 
 def wrap(
@@ -238,7 +239,12 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor is just strided bytes, with no behaviour of its own that paging would lose."""
     return (
         tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not (
+            tensor.is_meta
+            or tensor.is_nested
+            or tensor.is_quantized
+            or _torch_private.is_symbolic_zero(tensor)
+        )
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and (
             type(tensor) is torch.Tensor
@@ -264,7 +270,6 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
-@torch.utils.hooks.unserializable_hook
 @untraced
 def _page_gradient(parameter: torch.Tensor) -> None:
     gradient = parameter.grad
@@ -304,10 +309,13 @@ def _copy_block(tensor: PagedTensor) -> Handle:
     return handle
 
 
-def _lend_to_plain_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
+def _prepare_set_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
     """`plain.data = paged` copies the wrapper's own storage, so first make that storage real."""
-    if isinstance(source, PagedTensor) and not isinstance(tensor, PagedTensor):
+    if not all(isinstance(t, PagedTensor) or is_ordinary(t) for t in (tensor, source)):
+        return False
+    if not isinstance(tensor, PagedTensor) and isinstance(source, PagedTensor):
         _torch_private.set_data(source, plain_alias(source))
+    return True
 
 
-_torch_private.before_set_data(_lend_to_plain_data)
+_torch_private.before_set_data(_prepare_set_data)

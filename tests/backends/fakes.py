@@ -46,6 +46,7 @@ class FakeDriver:
         self.patch("Stream", lambda device=None: self.start() or self._stream(sim.new_stream()))
         self.patch("stream", self._select)
         self.patch("device", lambda device: contextlib.nullcontext())
+        self.patch("empty_cache", lambda: None)
         self.patch("mem_get_info", lambda device=None: self.start() or (10 << 30, TOTAL_BYTES))
         self.patch("memory_reserved", lambda device=None: 3 << 30)
         self.patch("memory_allocated", lambda device=None: 1 << 30)

@@ -1,0 +1,57 @@
+import os
+
+import pytest
+import torch
+
+import offload_core
+from offload_core._paging.arena import Arena
+
+# `make gpu-check` sets this to the real device.
+ACCELERATORS = os.environ.get("OFFLOAD_TEST_ACCELERATORS", "cpu,sim").split(",")
+
+# The models are tiny, and idle OpenMP threads spin.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def poison_free_frames(monkeypatch):
+    """All ones is NaN in every float type, so anything that still looks at a freed frame shows."""
+    free = Arena.free
+
+    def poisoning_free(arena, frame):
+        frame.memory.fill_(255)
+        free(arena, frame)
+
+    monkeypatch.setattr(Arena, "free", poisoning_free)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cpu_engine(tmp_path):
+    """Makes engines that page every parameter, and closes them after the test."""
+    engines = []
+
+    def make(host_memory="256KiB", **options):
+        defaults = {"nvme_path": tmp_path / "swap", "min_paged_bytes": 0, "accelerator": "cpu"}
+        engines.append(offload_core.Engine(host_memory=host_memory, **{**defaults, **options}))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture(params=ACCELERATORS)
+def any_engine(request, cpu_engine):
+    """Like `cpu_engine`, once for each accelerator."""
+
+    def make(host_memory="256KiB", **options):
+        return cpu_engine(
+            host_memory, **{"accelerator": request.param, "device_memory": host_memory, **options}
+        )
+
+    return make

@@ -1,0 +1,120 @@
+"""Plain PyTorch is the oracle: helpers that run one thing with and without an engine, and compare."""
+
+import copy
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from offload_core._tensor.paged import PagedTensor
+
+KIB, MIB = 1 << 10, 1 << 20
+ROOT = Path(__file__).parents[2]
+
+
+def is_paged(tensor):
+    return isinstance(tensor, PagedTensor)
+
+
+def plain(value):
+    """A copy that is neither paged nor on a device, through any nesting."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def assert_same(actual, expected, tolerance=0.0):
+    """Bit for bit by default. A real device rounds differently from the host, where the optimizer runs."""
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        tolerance = max(tolerance * 10, 1e-3)
+    torch.testing.assert_close(
+        plain(actual), plain(expected), rtol=tolerance, atol=tolerance, equal_nan=False
+    )
+
+
+def paged(engine, tensor):
+    """A paged tensor with these values, which needs no gradient."""
+    return engine.offload(nn.ParameterList([nn.Parameter(tensor.clone(), requires_grad=False)]))[0].detach()
+
+
+def twins(engine, model):
+    """The model as plain PyTorch has it, and a paged copy."""
+    return copy.deepcopy(model).to(engine.device), engine.offload(copy.deepcopy(model))
+
+
+def mlp(layers=4, width=128):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
+
+
+def random_input(model, *shape):
+    return torch.randn(*shape).to(next(model.parameters()).device)
+
+
+def regression_loss(model, step, width=128):
+    return (model(random_input(model, 8, width)) - 0.3).square().mean()
+
+
+def train(model, optimizer, loss_of=regression_loss, steps=3, clip=None):
+    """Everything that training leaves behind, for `assert_same`."""
+    torch.manual_seed(1)
+    losses = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        loss = loss_of(model, step)
+        loss.backward()
+        if clip is not None:
+            losses.append(nn.utils.clip_grad_norm_(model.parameters(), clip))
+        optimizer.step()
+        losses.append(loss)
+    return plain({"losses": losses, **outcome(model, optimizer)})
+
+
+def outcome(model, optimizer):
+    return {
+        "weights": dict(model.state_dict()),
+        "gradients": {name: p.grad for name, p in model.named_parameters() if p.grad is not None},
+        "state": optimizer.state_dict()["state"],
+    }
+
+
+def assert_trains_alike(
+    engine, model, loss_of=regression_loss, optimizer=torch.optim.AdamW, tolerance=0.0, **loop
+):
+    reference, offloaded = twins(engine, model)
+    expected = train(reference, optimizer(reference.parameters()), loss_of, **loop)
+    actual = train(offloaded, optimizer(offloaded.parameters()), loss_of, **loop)
+    assert_same(actual, expected, tolerance)
+    return offloaded
+
+
+def kernel_figure(file, name):
+    """A counter from /proc/self, in bytes."""
+    for line in Path("/proc/self", file).read_text().splitlines():
+        if line.startswith(f"{name}:"):
+            return int(line.split()[1]) * (KIB if line.endswith("kB") else 1)
+    raise KeyError(name)
+
+
+def reset_peak_memory():
+    """Returns what is resident now, which the peak restarts from."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return kernel_figure("status", "VmRSS")
+
+
+def peak_memory():
+    return kernel_figure("status", "VmHWM")
+
+
+def run_script(source, *arguments):
+    """Run in a new process, where the kernel's counters see nothing else. Returns the JSON on its last line."""
+    preamble = "import json, sys, torch, offload_core\nfrom tests.core.support import *\n"
+    command = [sys.executable, "-c", preamble + textwrap.dedent(source), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
