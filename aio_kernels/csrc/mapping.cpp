@@ -27,8 +27,9 @@ Mapping::Mapping(uint64_t nbytes, uint64_t align_bytes, bool inherit)
     if (head > 0) munmap(start, head);
     if (slack > head) munmap(data_ + mapped_bytes_, slack - head);
 
-    // Huge pages make direct I/O cheaper to pin and to describe to the device. It is only advice.
-    if (huge) madvise(data_, mapped_bytes_, MADV_HUGEPAGE);
+    // Huge pages make direct I/O cheaper to pin and to describe to the device. Small mappings gain too:
+    // the kernel joins neighbours, and backs them with a huge page where they fill one.
+    madvise(data_, mapped_bytes_, MADV_HUGEPAGE);
     if (!inherit && madvise(data_, mapped_bytes_, MADV_DONTFORK) != 0) {
         const int error = errno;
         munmap(data_, mapped_bytes_);

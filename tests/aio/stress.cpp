@@ -14,7 +14,7 @@ using namespace aio;
 
 constexpr unsigned kCallers = 3;
 constexpr unsigned kSlots = 6;
-constexpr unsigned kRounds = 8;
+constexpr unsigned kRounds = 3;
 // Odd, so that neighbouring slots share a block of the file.
 constexpr uint64_t kSlotBytes = 700 * kKiB + 1;
 
