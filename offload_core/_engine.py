@@ -16,7 +16,7 @@ from aio_kernels import ALIGNMENT
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
 from offload_core._loading import require_transformers
-from offload_core._optimizer_hooks import watch_optimizers
+from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager, Settings
 from offload_core._paging.stats import Stats

@@ -1,7 +1,7 @@
 """Every use of torch's private API, each with its reason. Tested on the versions in the README."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -160,15 +160,5 @@ def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], bool]) -> N
     _libraries.append(library)
 
 
-def fused_adamw(
-    weight: torch.Tensor,
-    gradient: torch.Tensor,
-    moments: Sequence[torch.Tensor],
-    step: torch.Tensor,
-    **settings: Any,
-) -> None:
-    """The public functional form adds one to the step on each call, and a weight takes many calls."""
-    average, square, *peak = moments
-    torch._fused_adamw_(
-        [weight], [gradient], [average], [square], peak, [step], amsgrad=bool(peak), **settings
-    )
+# The public functional form adds one to the step on each call, and a weight takes many calls.
+fused_adamw: Callable[..., None] = torch._fused_adamw_

@@ -15,8 +15,10 @@ import torch
 
 from accelerators import Accelerator
 from offload_core._errors import OffloadError, StorageError, UnsupportedError
+from offload_core._interrupts import interrupts_held
 from offload_core._paging.block import Access, Block, Kind, Origin, Page, Span, Window, choose_page_bytes
 from offload_core._paging.caches import Caches
+from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.loans import Loans
 from offload_core._paging.stats import Stats
 from offload_core._process import HeapTrimmer, trim_heap
@@ -37,31 +39,19 @@ class Settings:
     reserve_always: bool
 
 
-class Handle:
-    """What tensors hold. The block lives as long as its handle, and the pager as long as any handle."""
-
-    __slots__ = ("__weakref__", "block", "pager")
-
-    def __init__(self, pager: Pager, block: Block) -> None:
-        self.pager = pager
-        self.block = block
-
-    def __del__(self) -> None:
-        # This can run in the middle of anything, so it only leaves a note.
-        self.pager.dead_blocks.append(self.block)
-
-
 class Pager:
     def __init__(self, accelerator: Accelerator, swap: SwapSpace, settings: Settings) -> None:
         self.settings = settings
         self.device = accelerator.device
         self.dead_blocks: deque[Block] = deque()
         self.heap = HeapTrimmer()
+        self.takes_norms = False  # whether anyone has asked for a gradient's norm
         self._accelerator = accelerator
         self._caches = Caches(accelerator, swap, settings.host_bytes, settings.device_bytes)
         self._loans = Loans(self._caches, self.heap)
+        self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._busy = False
         self._refusal: str | None = None
         self._serials = itertools.count()
@@ -82,6 +72,17 @@ class Pager:
         if self._refusal is not None:
             raise OffloadError(self._refusal)
 
+    def is_lent(self, block: Block) -> bool:
+        with self._exclusive():
+            return self._loans.storage(block) is not None
+
+    def finish_pending(self) -> None:
+        """Do all the work that was put off."""
+        with self.lock:
+            for handle in list(self._handles):
+                while handle.pending is not None and handle.pending.can_resolve():
+                    handle.pending.resolve(handle)
+
     def new_block(
         self,
         nbytes: int,
@@ -94,16 +95,22 @@ class Pager:
     ) -> Handle:
         """A block of zeros, or of a checkpoint's bytes. Blocks of one `lineage` take each other's place."""
         with self._exclusive():
-            key = hash(("serial", next(self._serials)) if lineage is None else lineage)
-            while key in self._caches.blocks:
-                key = hash((key, "twin"))
-            page_bytes = choose_page_bytes(shape, itemsize, self.settings.host_bytes)
-            block = Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=kind, origin=origin)
-            self._caches.add(block)
-            handle = Handle(self, block)
-            if origin is None and (self.settings.reserve_always or self.is_oversubscribed):
-                self._caches.disk.reserve(block)
+            handle = self._new_handle(nbytes, shape, itemsize, kind, lineage, origin)
+            self._admit(handle.block)
             return handle
+
+    def new_absent_block(self, nbytes: int, shape: Sequence[int], itemsize: int, refusal: Refusal) -> Handle:
+        """A gradient that refuses to be used, and counts for nothing until it is overwritten."""
+        with self._exclusive():
+            handle = self._new_handle(nbytes, shape, itemsize, Kind.GRADIENTS, None, None)
+            handle.pending = refusal
+            return handle
+
+    def admit(self, block: Block) -> None:
+        """Before an absent block is overwritten. Any other block is admitted already."""
+        with self._exclusive():
+            if block.key not in self._caches.blocks:
+                self._admit(block)
 
     def reserve(self, blocks: Iterable[Block], more_bytes: int) -> None:
         """Set aside swap space for these blocks and for `more_bytes` to come, or say what is missing."""
@@ -167,11 +174,15 @@ class Pager:
 
     def lend(self, handle: Handle) -> torch.UntypedStorage:
         """Real memory that is the block's for as long as anyone holds it."""
+        handle.bring_up_to_date()
+        handle.norm = None
         with self._exclusive():
             return self._loans.lend_mapping(handle.block, keep_alive=handle)
 
-    def lend_on_device(self, block: Block) -> torch.UntypedStorage:
+    def lend_on_device(self, handle: Handle) -> torch.UntypedStorage:
         """Device memory that is the block's for as long as a tensor holds it, or until the pass ends."""
+        handle.bring_up_to_date()
+        handle.norm, block = None, handle.block
         with self._exclusive():
             storage = self._loans.storage(block)
             if storage is None:
@@ -207,6 +218,7 @@ class Pager:
 
     def offload(self, kinds: Collection[Kind], *, from_host: bool) -> None:
         """Give back the memory that these kinds of block hold, and remember what it held."""
+        self.finish_pending()
         with self._exclusive():
             caches = self._caches
             self._loans.collect(addresses=True)
@@ -230,7 +242,7 @@ class Pager:
             self._caches.load(live, wait=wait)
 
     def stats(self) -> Stats:
-        with self._lock:
+        with self.lock:
             caches = self._caches
             if self.is_usable and not self._busy:
                 self._reap()
@@ -247,7 +259,7 @@ class Pager:
     def close(self) -> None:
         if not self.is_usable:
             return
-        with self._lock:
+        with self.lock:
             if not self.is_usable:
                 return
             with self._exclusive():
@@ -256,13 +268,15 @@ class Pager:
                     "engine.close(), or before the `with` block ends."
                 )
                 self._offloaded.clear()
+                for handle in list(self._handles):
+                    handle.pending = None
                 self._tear_down()
         self._return_to_system()
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         self.check_usable()  # before the lock, which a fork may have copied while it was held
-        with self._lock:
+        with self.lock, interrupts_held:
             self.check_usable()
             if self._busy:
                 raise OffloadError(
@@ -276,12 +290,35 @@ class Pager:
             finally:
                 self._busy = False
 
+    def _new_handle(
+        self,
+        nbytes: int,
+        shape: Sequence[int],
+        itemsize: int,
+        kind: Kind,
+        lineage: Hashable,
+        origin: Origin | None,
+    ) -> Handle:
+        key = hash(("serial", next(self._serials)) if lineage is None else lineage)
+        while key in self._caches.blocks:
+            key = hash((key, "twin"))
+        page_bytes = choose_page_bytes(shape, itemsize, self.settings.host_bytes)
+        handle = Handle(self, Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=kind, origin=origin))
+        self._handles.add(handle)
+        return handle
+
+    def _admit(self, block: Block) -> None:
+        self._caches.add(block)
+        if block.origin is None and (self.settings.reserve_always or self.is_oversubscribed):
+            self._caches.disk.reserve(block)
+
     def _reap(self) -> None:
         while self.dead_blocks:
             block = self.dead_blocks[0]
-            if block.pages:
+            if self._caches.blocks.get(block.key) is block:
                 self._loans.forget(block)
                 self._caches.remove(block)
+            block.pages.clear()
             self.dead_blocks.popleft()
 
     def _quiet_for_mappings(self) -> None:
@@ -309,7 +346,7 @@ class Pager:
 
     def _disown(self) -> None:
         self._tear_down.detach()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._refusal = self._refusal or (
             "A paged tensor was used in a forked process, such as a DataLoader worker, but its bytes "
             "belong to the parent. Give the worker a plain copy: torch.empty(t.shape, dtype=t.dtype).copy_(t)."

@@ -94,9 +94,23 @@ def run(call: Call, tensors: Sequence[torch.Tensor] | None = None, *, on_host: b
 
 @contextlib.contextmanager
 def resident(
-    op: Hashable, tensors: Sequence[torch.Tensor], accesses: Sequence[Access], *, on_host: bool = False
+    op: Hashable,
+    tensors: Sequence[torch.Tensor],
+    accesses: Sequence[Access],
+    *,
+    on_host: bool = False,
+    as_they_are: bool = False,
 ) -> Iterator[list[torch.Tensor]]:
-    """Plain tensors that are valid only inside the block. With `on_host` all are, whatever their device."""
+    """Plain tensors that are valid only inside the block. With `on_host` all are, whatever their device.
+
+    `as_they_are` is for pending work itself, which must see the bytes that it has yet to bring up to date.
+    """
+    for tensor, access in zip(tensors, accesses, strict=True):
+        if isinstance(tensor, PagedTensor):
+            if not as_they_are:
+                tensor._handle.bring_up_to_date()
+            if access is not Access.READ:
+                tensor._handle.norm = None
     with contextlib.ExitStack() as pins:
         windows: dict[Block, Window] = {}
         for pager, spans in _spans_by_pager(tensors, accesses, on_host):

@@ -8,8 +8,9 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
+from offload_core._interrupts import interrupts_held
 from offload_core._paging.block import Access
-from offload_core._tensor import creation, elementwise, matmul, reductions, rows, views
+from offload_core._tensor import clipping, creation, elementwise, matmul, reductions, rows, views
 from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.layout import broadcasts_to
 from offload_core._tensor.paged import PagedTensor
@@ -31,9 +32,14 @@ _NAMED_RULES: dict[Rule, str] = {
     elementwise.index_put_: "index_put_",
     elementwise.zero_: "zero_",
     elementwise.random_fill: "normal_ uniform_",
-    elementwise.for_each: "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_zero_ "
+    elementwise.for_each: "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ "
     "_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_",
-    reductions.reduce_each: "_foreach_max _foreach_norm _foreach_powsum",
+    reductions.reduce_each: "_foreach_max _foreach_powsum",
+    elementwise.zero_each: "_foreach_zero_",
+    clipping.norm: "linalg_vector_norm",
+    clipping.norm_each: "_foreach_norm",
+    clipping.multiply: "mul_",
+    clipping.multiply_each: "_foreach_mul_",
     matmul.grouped_product: "_grouped_mm",
     rows.look_up: "_embedding_bag _embedding_bag_forward_only embedding index index_select",
     (lambda call: False): "is_pinned",
@@ -51,7 +57,8 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             tensor._handle.pager.check_usable()
         elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return NotImplemented  # another subclass unwraps itself first, and the op comes back here
-    return _rule_for(op)(call)
+    with interrupts_held:
+        return _rule_for(op)(call)
 
 
 @functools.cache

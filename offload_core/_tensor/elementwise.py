@@ -7,10 +7,23 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._paging.block import Access
+from offload_core._paging.handle import Refusal
 from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
 from offload_core._tensor.layout import broadcasts_to, byte_range, have_same_layout, is_dense
-from offload_core._tensor.paged import PagedTensor, is_worth_paging, meta_like, new_paged, paged_copy
+from offload_core._tensor.paged import (
+    PagedTensor,
+    is_whole_block,
+    is_worth_paging,
+    meta_like,
+    new_paged,
+    paged_copy,
+)
 from offload_core._tensor.tiles import Cut, cuts, whole
+
+_TORN = (
+    "{} failed half-way through this tensor, so its values are neither the old nor the new ones. "
+    "Overwrite all of it, or load a checkpoint."
+)
 
 
 def elementwise(call: Call) -> Any:
@@ -34,11 +47,17 @@ def elementwise(call: Call) -> Any:
 
 
 def zero_(call: Call) -> Any:
-    tensor = call.args[0]
-    if not is_dense(tensor) or byte_range(tensor) != (0, tensor._handle.block.nbytes):
+    """`zero_`, or one entry of `_foreach_zero_`."""
+    tensor = call.paged[0]
+    if not is_whole_block(tensor):
         return elementwise(call)
+    tensor._handle.prepare_to_overwrite()
     tensor._handle.pager.zero(tensor._handle.block)
     return tensor
+
+
+def zero_each(call: Call) -> None:
+    one_at_a_time(call, zero_)
 
 
 def index_put_(call: Call) -> Any:
@@ -118,10 +137,33 @@ def _in_place(call: Call, lead: PagedTensor, written: Sequence[torch.Tensor]) ->
     targets = [tensor for tensor in written if tensor.numel() > 1 or tensor is written[0]]
     if any(target.shape != lead.shape or _overlaps_another(target, call.paged) for target in targets):
         return run(call, on_host=on_host)
-    result = None
-    for cut in _plan(call, lead, on_host):
-        result = run(call, [cut(tensor) for tensor in call.tensors], on_host=on_host)
+    paged_targets = [target for target in targets if isinstance(target, PagedTensor)]
+    plan, result, tiles_done = _plan(call, lead, on_host), None, 0
+    try:
+        for cut in plan:
+            tiles = [cut(tensor) for tensor in call.tensors]
+            if tiles_done == 0 and _replaces_refused_block(call):
+                paged_targets[0]._handle.prepare_to_overwrite()
+                tiles_done = 1  # from here on, a failure must refuse it again
+            result = run(call, tiles, on_host=on_host)
+            tiles_done += 1
+    except BaseException:
+        for target in paged_targets if tiles_done else ():
+            target._handle.pending = Refusal(_TORN.format(op_name(call.op)), until_overwritten=True)
+        raise
     return None if result is None else written[0]
+
+
+def _replaces_refused_block(call: Call) -> bool:
+    target = call.tensors[0]
+    return (
+        isinstance(target, PagedTensor)
+        and target._handle.pending is not None
+        and not target._handle.pending.can_resolve()
+        and call.accesses[0] is Access.OVERWRITE
+        and is_whole_block(target)
+        and all(source._handle is not target._handle for source in call.paged[1:])
+    )
 
 
 def _overlaps_another(target: torch.Tensor, operands: Sequence[PagedTensor]) -> bool:

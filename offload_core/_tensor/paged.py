@@ -15,12 +15,13 @@ import torch
 from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
 from offload_core._paging.block import Kind, Origin, Window
-from offload_core._paging.pager import Handle, Pager
-from offload_core._tensor.layout import flat_bytes, is_dense
+from offload_core._paging.handle import Handle, Refusal
+from offload_core._paging.pager import Pager
+from offload_core._tensor.layout import byte_range, flat_bytes, is_dense
 from offload_core._tensor.passes import note_use, untraced
 from offload_core._torch_private import Op
 
-_OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient")
+_OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient", "_take_gradient")
 # Printing shows only the edges of a large tensor, so it is not worth copying.
 _MAX_COPIED_FOR_PRINTING = 1 << 22
 
@@ -29,6 +30,8 @@ class PagedTensor(torch.Tensor):
     _handle: Handle
     _is_param = False  # what `isinstance(tensor, nn.Parameter)` asks of a subclass
     _pages_gradient = False
+    # Set by an optimizer that steps in backward. It says whether it has used the gradient up.
+    _take_gradient: Callable[[PagedTensor], bool] | None = None
 
     __torch_function__ = _torch_private.NO_TORCH_FUNCTION
 
@@ -105,8 +108,9 @@ class PagedTensor(torch.Tensor):
 
     @untraced
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        if not self._handle.pager.is_usable:
-            return f"PagedTensor(size={tuple(self.shape)}, dtype={self.dtype}, out of reach of its engine)"
+        pending = self._handle.pending
+        if not self._handle.pager.is_usable or (pending is not None and not pending.can_resolve()):
+            return f"PagedTensor(size={tuple(self.shape)}, dtype={self.dtype}, values unavailable)"
         plain = plain_copy(self) if self.numel() <= _MAX_COPIED_FOR_PRINTING else _on_host(self)
         if self.grad_fn is not None:
             return f"{repr(plain)[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
@@ -197,6 +201,13 @@ def new_paged(
     )
 
 
+def absent_like(tensor: PagedTensor, refusal: Refusal) -> PagedTensor:
+    """A tensor that takes no memory or swap space, and raises if it is used before it is overwritten."""
+    layout = torch.empty_like(meta_like(tensor))
+    handle = tensor._handle.pager.new_absent_block(layout.nbytes, layout.shape, layout.itemsize, refusal)
+    return wrap(handle, layout, tensor.device)
+
+
 def paged_copy(
     pager: Pager,
     plain: torch.Tensor,
@@ -253,6 +264,10 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_whole_block(tensor: PagedTensor) -> bool:
+    return is_dense(tensor) and tensor.numel() > 0 and byte_range(tensor) == (0, tensor._handle.block.nbytes)
+
+
 def is_worth_paging(pager: Pager, tensor: torch.Tensor) -> bool:
     return tensor.nbytes >= max(pager.settings.min_paged_bytes, 1)
 
@@ -275,19 +290,22 @@ def _page_gradient(parameter: torch.Tensor) -> None:
     gradient = parameter.grad
     if not isinstance(parameter, PagedTensor) or gradient is None:
         return
+    if parameter._take_gradient is not None and parameter._take_gradient(parameter):
+        return
     handle = parameter._handle
     if isinstance(gradient, PagedTensor):
         gradient._handle.block.kind = Kind.GRADIENTS
     elif is_ordinary(gradient) and not gradient.requires_grad and gradient.numel():
         lineage = ("gradient", handle.block.key)
-        parameter.grad = paged_copy(
-            handle.pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage
-        )
+        paged = paged_copy(handle.pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage)
+        if handle.pager.takes_norms and is_dense(gradient):
+            paged._handle.norm = torch.linalg.vector_norm(gradient)
+        parameter.grad = paged
 
 
 def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:
     pager = tensor._handle.pager
-    return pager.lend(tensor._handle) if tensor.is_cpu else pager.lend_on_device(tensor._handle.block)
+    return pager.lend(tensor._handle) if tensor.is_cpu else pager.lend_on_device(tensor._handle)
 
 
 def _on_host(tensor: PagedTensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from offload_core._tensor.paged import PagedTensor, plain_over
 
 NAMES = {
     "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "dot", "equal",
-    "linalg_vector_norm", "max", "mean", "min", "nansum", "norm", "prod", "std", "std_mean", "sum", "var",
+    "max", "mean", "min", "nansum", "norm", "prod", "std", "std_mean", "sum", "var",
     "var_mean",
 }  # fmt: skip
 

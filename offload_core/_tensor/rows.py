@@ -59,6 +59,7 @@ def _read_rows(table: PagedTensor, rows: list[int]) -> torch.Tensor:
     pieces = [
         (first_byte + rows[start] * row_bytes, memory[start:stop].view(-1)) for start, stop in _runs(rows)
     ]
+    table._handle.bring_up_to_date()
     table._handle.pager.read(table._handle.block, pieces)
     return gathered.to(table.device)
 

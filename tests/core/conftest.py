@@ -45,7 +45,7 @@ def cpu_engine(tmp_path):
         engine.close()
 
 
-@pytest.fixture(params=ACCELERATORS)
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.on_accelerator) for name in ACCELERATORS])
 def any_engine(request, cpu_engine):
     """Like `cpu_engine`, once for each accelerator."""
 

@@ -41,7 +41,7 @@ def test_experts_in_a_loop_are_read_only_when_routed(cpu_engine):
     token = torch.tensor([[5]])
     assert_same(model(token).logits, reference(token).logits)
     experts = sum(p.nbytes for name, p in model.named_parameters() if "experts" in name)
-    assert engine.stats().bytes_read <= experts / 4 + model.lm_head.weight.nbytes + 4096
+    assert engine.stats().bytes_read <= experts / 4 + 2 * model.lm_head.weight.nbytes
 
 
 def test_generating_and_training_in_turn(cpu_engine):

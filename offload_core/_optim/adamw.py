@@ -1,28 +1,30 @@
 """AdamW that streams each weight, its gradient and its state through the cache once, tile by tile."""
 
+import functools
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT, StateDict
 
 from aio_kernels import ALIGNMENT
-from offload_core import _torch_private
 from offload_core._errors import ConfigError, UnsupportedError
-from offload_core._paging.block import Access, Kind
+from offload_core._interrupts import interrupts_held
+from offload_core._optim.in_backward import EarlyUpdates
+from offload_core._optim.update import (
+    STATE_NAMES,
+    Hyperparameters,
+    Update,
+    new_state,
+    state_dtype,
+    state_names,
+)
 from offload_core._paging.pager import Pager
 from offload_core._sizes import round_up
-from offload_core._tensor.call import resident
-from offload_core._tensor.layout import have_same_layout, is_dense
-from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
+from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.passes import untraced
-from offload_core._tensor.tiles import cuts
-
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_MASTER = "master"
 
 
 class AdamW(torch.optim.Optimizer):
@@ -30,7 +32,14 @@ class AdamW(torch.optim.Optimizer):
 
     bf16 and fp16 weights get fp32 moments and an fp32 master copy. The arithmetic is that of torch's
     `fused=True`; with `fused=False` it is that of torch's for-loop, which is slower.
+
+    With `step_in_backward`, each paged weight is updated as soon as its gradient is complete, so gradients
+    never reach the disk. The loop stays the same, and whatever would then give other numbers raises:
+    clipping, accumulation, a second backward pass, a skipped step.
     """
+
+    # Not pickled, like the hooks that it goes with.
+    _early: EarlyUpdates | None = None
 
     def __init__(
         self,
@@ -46,6 +55,7 @@ class AdamW(torch.optim.Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        step_in_backward: bool = False,
     ) -> None:
         for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
             if not value >= 0:
@@ -70,6 +80,7 @@ class AdamW(torch.optim.Optimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
+        self._early = EarlyUpdates() if step_in_backward else None
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -79,6 +90,17 @@ class AdamW(torch.optim.Optimizer):
         except BaseException:
             self.param_groups.pop()
             raise
+        if self._early is None:
+            for weight in self.param_groups[-1]["params"]:
+                vars(weight).pop(
+                    "_take_gradient", None
+                )  # an earlier optimizer may not have been collected yet
+        else:
+            # By index, because loading a state dict replaces the groups.
+            take = functools.partial(_take_gradient, weakref.ref(self), len(self.param_groups) - 1)
+            for weight in self.param_groups[-1]["params"]:
+                if isinstance(weight, PagedTensor):
+                    weight._take_gradient = take
 
     @untraced
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -87,16 +109,17 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            work = [(group, p) for group in self.param_groups for p in group["params"] if p.grad is not None]
-            # Whatever can be refused is refused before any weight has changed.
-            for group, weight in work:
-                if weight.grad.layout is not torch.strided:
-                    raise UnsupportedError(
-                        "AdamW does not support sparse gradients. Use torch.optim.SparseAdam."
-                    )
-                self._complete_state(group, weight)
-            for group, weight in work:
-                _update(weight, self.state[weight], group)
+            updates = self._prepare_updates()
+            with interrupts_held:
+                remaining = [work for update in updates if (work := update.commit()) is not None]
+                for work in remaining:
+                    if not work.can_wait:
+                        work.finish()
+            # Under memory pressure each update waits for its weight's next use: the weight is then read
+            # once for both, and the disk works while the forward pass computes.
+            for work in remaining:
+                if not work.pager.is_oversubscribed:
+                    work.finish()
         return loss
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -120,12 +143,21 @@ class AdamW(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _complete_state(self, group: dict[str, Any], weight: torch.Tensor) -> None:
-        state = self.state[weight]
-        state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
-        for name in _state_names(weight, group):
-            if name not in state:
-                state[name] = _new_state(weight, name)
+    def _prepare_updates(self) -> list[Update]:
+        updates = []
+        for group in self.param_groups:
+            settings = Hyperparameters.of(group)
+            for weight in group["params"]:
+                if weight.grad is None or (self._early is not None and weight in self._early):
+                    continue
+                if weight.grad.layout is not torch.strided:
+                    raise UnsupportedError(
+                        "AdamW does not support sparse gradients. Use torch.optim.SparseAdam."
+                    )
+                updates.append(Update(weight, self.state[weight], settings))
+        if self._early is not None:
+            self._early.finish(self.param_groups)
+        return updates
 
     def _reserve_swap_space(self) -> None:
         """So that a disk that is too small stops the run here, not in the middle of its first step."""
@@ -135,34 +167,27 @@ class AdamW(torch.optim.Optimizer):
             for weight in group["params"]:
                 if isinstance(weight, PagedTensor) and weight.requires_grad:
                     missing = [
-                        name for name in _state_names(weight, group) if name not in self.state.get(weight, ())
+                        name
+                        for name in state_names(weight, group["amsgrad"])
+                        if name not in self.state.get(weight, ())
                     ]
-                    state_bytes = round_up(weight.numel() * _state_dtype(weight).itemsize, ALIGNMENT)
-                    gradient_bytes = round_up(weight.nbytes, ALIGNMENT) if weight.grad is None else 0
+                    state_bytes = round_up(weight.numel() * state_dtype(weight).itemsize, ALIGNMENT)
+                    gradient_bytes = (
+                        round_up(weight.nbytes, ALIGNMENT)
+                        if weight.grad is None and self._early is None
+                        else 0
+                    )
                     weights[weight._handle.pager].append(weight)
                     more_bytes[weight._handle.pager] += gradient_bytes + len(missing) * state_bytes
         for pager, paged in weights.items():
             pager.reserve({weight._handle.block for weight in paged}, more_bytes[pager])
 
 
-def _state_dtype(weight: torch.Tensor) -> torch.dtype:
-    return torch.float32 if weight.dtype in _HALF_DTYPES else weight.dtype
-
-
-def _state_names(weight: torch.Tensor, group: dict[str, Any]) -> list[str]:
-    moments = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
-    return [*moments, _MASTER] if weight.dtype in _HALF_DTYPES else list(moments)
-
-
-def _new_state(weight: torch.Tensor, name: str) -> torch.Tensor:
-    """Zeros, which serve for a master too: `_update_tile` takes the weight wherever the two disagree."""
-    if not isinstance(weight, PagedTensor):
-        return torch.zeros_like(weight, dtype=_state_dtype(weight))
-    layout = torch.empty_like(meta_like(weight), dtype=_state_dtype(weight))
-    handle = weight._handle
-    return new_paged(
-        handle.pager, layout, weight.device, kind=Kind.OPTIMIZER, lineage=(name, handle.block.key)
-    )
+def _take_gradient(reference: "weakref.ref[AdamW]", group_index: int, weight: PagedTensor) -> bool:
+    optimizer = reference()
+    if optimizer is None or optimizer._early is None:
+        return False
+    return optimizer._early.update(weight, optimizer.state[weight], optimizer.param_groups[group_index])
 
 
 @torch.no_grad()
@@ -171,69 +196,11 @@ def _copy_state(saved: dict[str, Any], weight: torch.Tensor, index: int) -> dict
     for name, value in saved.items():
         if name == "step":
             state[name] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
-        elif name in (*_MOMENTS, _MASTER):
+        elif name in STATE_NAMES:
             if value.shape != weight.shape:
                 raise ConfigError(
                     f"The saved {name} of parameter {index} has shape {tuple(value.shape)}, but the parameter "
                     f"has {tuple(weight.shape)}. Load the state that was saved for this model."
                 )
-            state[name] = _new_state(weight, name).copy_(value)
+            state[name] = new_state(weight, name).copy_(value)
     return state
-
-
-def _update(weight: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-    gradient = weight.grad
-    assert gradient is not None
-    if not have_same_layout(gradient, state["exp_avg"]):
-        gradient = torch.empty_like(state["exp_avg"], dtype=gradient.dtype).copy_(gradient)
-    operands = [weight, gradient, *(state[name] for name in _state_names(weight, group))]
-    accesses = [Access.READ if operand is gradient else Access.UPDATE for operand in operands]
-    step = state["step"] + 1
-    if isinstance(weight, PagedTensor):
-        for cut in cuts(weight, operands, on_host=True):
-            with resident("adamw", [cut(operand) for operand in operands], accesses, on_host=True) as tiles:
-                _update_tile(tiles, step, group)
-    else:
-        with resident("adamw", operands, accesses) as tiles:
-            _update_tile(tiles, step.to(weight.device), group)
-    state["step"].copy_(step)
-    torch.autograd.graph.increment_version(weight)
-
-
-def _update_tile(tiles: Sequence[torch.Tensor], step: torch.Tensor, group: dict[str, Any]) -> None:
-    weight, gradient, *moments = tiles
-    if weight.dtype not in _HALF_DTYPES:
-        _apply(weight, gradient.to(weight.dtype), moments, step, group)
-        return
-    master = moments.pop()
-    # A weight that is not its master's rounding was edited or loaded since the last step, and wins.
-    rounded = master.to(weight.dtype)
-    if not torch.equal(rounded, weight):
-        torch.where(rounded == weight, master, weight, out=master)
-    _apply(master, gradient.float(), moments, step, group)
-    weight.copy_(master)
-
-
-def _apply(
-    weight: torch.Tensor,
-    gradient: torch.Tensor,
-    moments: Sequence[torch.Tensor],
-    step: torch.Tensor,
-    group: dict[str, Any],
-) -> None:
-    settings: dict[str, Any] = {name: float(group[name]) for name in ("lr", "weight_decay", "eps")}
-    settings.update(
-        beta1=float(group["betas"][0]), beta2=float(group["betas"][1]), maximize=group["maximize"]
-    )
-    # The fused kernel walks memory in order, whatever the strides say.
-    is_flat = is_dense(weight) and all(have_same_layout(tensor, weight) for tensor in (gradient, *moments))
-    if group["fused"] is not False and is_flat and not weight.is_complex():
-        _torch_private.fused_adamw(weight, gradient, moments, step, **settings)
-        return
-    average, square, *peak = moments
-    adamw(
-        *([weight], [gradient], [average], [square], peak, [step.cpu() - 1]),
-        foreach=False,
-        amsgrad=bool(peak),
-        **settings,
-    )

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(wildcard aio_kernels/csrc/*)
+PLUGINS := $(wildcard plugins/*/*.py plugins/*/*.toml plugins/sim/csrc/* plugins/sim/offload_sim/*.py)
+
+.PHONY: demo test lint bench gpu-check
+
+demo: $(VENV)/.installed
+	$(BIN)/offload finetune distilbert/distilgpt2 --host-memory 128MiB --steps 20 --output build/demo
+
+test: $(VENV)/.developer
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h' '*.hpp')
+
+bench: $(VENV)/.developer $(VENV)/.peer
+	$(BIN)/python -m benchmarks.compare --peer-python $(VENV)/peer/bin/python $(BENCH_OPTIONS)
+
+# Offline: it uses the torch, and the build tools, that $(PYTHON) already has.
+gpu-check:
+	PYTHON=$(PYTHON) .ci/gpu-check
+
+$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch
+	$(INSTALL) --editable '.[transformers]'
+	touch $@
+
+# sim links the torch that is installed, so it is built without isolation.
+$(VENV)/.developer: $(VENV)/.installed $(PLUGINS)
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-build-isolation --no-deps ./plugins/sim ./plugins/example
+	touch $@
+
+# DeepSpeed gets its own environment, so that it cannot change what the tests see.
+$(VENV)/.peer: benchmarks/peer-requirements.txt | $(VENV)/.installed
+	$(PYTHON) -m venv $(VENV)/peer
+	$(VENV)/peer/bin/pip install --quiet --constraint constraints.txt torch
+	$(VENV)/peer/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@

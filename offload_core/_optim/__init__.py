@@ -1,0 +1,1 @@
+"""Our AdamW, and what every torch optimizer gets from an engine."""

@@ -1,0 +1,88 @@
+"""`step_in_backward`: a weight is updated as soon as its gradient is complete, which is then dropped.
+
+From then until `step()` the weight is not what plain PyTorch would have, and the gradient is gone.
+Both refuse to be used, so whatever would have changed the numbers raises instead.
+"""
+
+from typing import Any
+
+import torch
+
+from offload_core._errors import OffloadError
+from offload_core._interrupts import interrupts_held
+from offload_core._optim.update import Hyperparameters, Update
+from offload_core._paging.handle import Handle, Refusal
+from offload_core._tensor.paged import PagedTensor, absent_like, is_ordinary
+
+_EARLY_WEIGHT = (
+    "This weight was already updated during backward(), because of step_in_backward=True, and cannot be used "
+    "until optimizer.step(). Gradient accumulation, a second backward() and skipping a step need "
+    "step_in_backward=False."
+)
+_SPENT_GRADIENT = (
+    "This gradient was used up during backward(), because of step_in_backward=True. Clipping, loss scaling, "
+    "accumulation and anything else that reads gradients need step_in_backward=False."
+)
+
+
+class EarlyUpdates:
+    def __init__(self) -> None:
+        self._done: dict[torch.Tensor, tuple[Hyperparameters, Handle]] = {}
+        self._refusal = Refusal(_EARLY_WEIGHT, until_overwritten=False)
+
+    def __contains__(self, weight: torch.Tensor) -> bool:
+        return weight in self._done
+
+    def update(self, weight: PagedTensor, state: dict[str, Any], group: dict[str, Any]) -> bool:
+        """Says whether it did. If not, the gradient stays for `step()`."""
+        gradient, handle = weight.grad, weight._handle
+        assert gradient is not None
+        if weight in self._done:
+            raise OffloadError(_EARLY_WEIGHT)
+        is_usable = (
+            isinstance(gradient, PagedTensor) or is_ordinary(gradient)
+        ) and not gradient.requires_grad
+        # Bytes that another parameter, or code outside the engine, can see must not change early.
+        if not is_usable or weight.nbytes != handle.block.nbytes or handle.pager.is_lent(handle.block):
+            return False
+        settings = Hyperparameters.of(group)
+        with torch.no_grad(), interrupts_held:
+            work = Update(weight, state, settings).commit()
+            assert work is not None
+            self._done[weight] = settings, handle
+            weight.grad = absent_like(weight, Refusal(_SPENT_GRADIENT, until_overwritten=True))
+            work.finish()
+            handle.pending = self._refusal
+        handle.pager.heap.note_freed(gradient.nbytes)
+        return True
+
+    def finish(self, groups: list[dict[str, Any]]) -> None:
+        """At `step()`: the weights are now what they should be, unless the loop has changed its mind."""
+        done = dict(self._done)
+        self.forget()
+        for group in groups:
+            settings = Hyperparameters.of(group)
+            for weight in group["params"]:
+                if weight in done and done[weight][0] != settings:
+                    raise OffloadError(
+                        "The learning rate, or another setting, changed between backward() and step(), but with "
+                        "step_in_backward=True the update had been made. Change it before backward()."
+                    )
+                if weight in done and not _is_spent(weight.grad):
+                    raise OffloadError(
+                        "A gradient was cleared or replaced between backward() and step(), but with "
+                        "step_in_backward=True it had been applied. Use step_in_backward=False."
+                    )
+
+    def forget(self) -> None:
+        for _, handle in self._done.values():
+            if handle.pending is self._refusal:
+                handle.pending = None
+        self._done.clear()
+
+    def __del__(self) -> None:
+        self.forget()
+
+
+def _is_spent(gradient: torch.Tensor | None) -> bool:
+    return isinstance(gradient, PagedTensor) and isinstance(gradient._handle.pending, Refusal)

@@ -1,0 +1,79 @@
+"""What tensors hold of a block."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from offload_core._errors import OffloadError
+
+if TYPE_CHECKING:
+    import torch
+
+    from offload_core._paging.block import Block
+    from offload_core._paging.pager import Pager
+
+
+class Pending(ABC):
+    """Something that stands between a block's bytes and the values that they are meant to have."""
+
+    @abstractmethod
+    def resolve(self, handle: Handle) -> None:
+        """Bring the bytes up to date and leave the handle, or raise."""
+
+    @abstractmethod
+    def can_resolve(self) -> bool:
+        """False if `resolve` is bound to raise."""
+
+    @abstractmethod
+    def is_moot_once_overwritten(self) -> bool:
+        """Whether replacing every byte of the block leaves nothing to resolve."""
+
+
+class Refusal(Pending):
+    """The block does not have the values that plain PyTorch would, so using it is an error."""
+
+    def __init__(self, reason: str, *, until_overwritten: bool) -> None:
+        self._reason = reason
+        self._until_overwritten = until_overwritten
+
+    def resolve(self, handle: Handle) -> None:
+        raise OffloadError(self._reason)
+
+    def can_resolve(self) -> bool:
+        return False
+
+    def is_moot_once_overwritten(self) -> bool:
+        return self._until_overwritten
+
+
+class Handle:
+    """The block lives as long as its handle, and the pager as long as any handle."""
+
+    __slots__ = ("__weakref__", "block", "norm", "pager", "pending")
+
+    def __init__(self, pager: Pager, block: Block) -> None:
+        self.pager = pager
+        self.block = block
+        self.pending: Pending | None = None
+        self.norm: torch.Tensor | None = None  # of all its elements, if known; any write forgets it
+
+    def bring_up_to_date(self) -> None:
+        while (pending := self.pending) is not None:
+            self.pager.check_usable()
+            pending.resolve(self)
+
+    def prepare_to_overwrite(self) -> None:
+        """Like `bring_up_to_date`, for one who will replace every byte and read none."""
+        while (pending := self.pending) is not None:
+            self.pager.check_usable()
+            if pending.is_moot_once_overwritten():
+                self.pager.admit(self.block)
+                self.pending = None
+            else:
+                pending.resolve(self)
+        self.norm = None
+
+    def __del__(self) -> None:
+        # This can run in the middle of anything, so it only leaves a note.
+        self.pager.dead_blocks.append(self.block)

@@ -1,0 +1,65 @@
+"""Gradient clipping at no cost in I/O.
+
+Once a norm has been asked of a gradient, later gradients have theirs taken on their way into the
+cache. Multiplying a gradient by a number is put off, and AdamW folds it into its own pass.
+"""
+
+from typing import Any
+
+import torch
+
+from offload_core._paging.block import Kind
+from offload_core._tensor.call import Call, op_name
+from offload_core._tensor.deferred import Scaling
+from offload_core._tensor.elementwise import elementwise, one_at_a_time
+from offload_core._tensor.paged import PagedTensor, is_whole_block
+from offload_core._tensor.reductions import reduce
+
+
+def norm(call: Call) -> Any:
+    """`linalg_vector_norm`, or one entry of `_foreach_norm`."""
+    tensor = call.tensors[0]
+    is_plain_norm = call.argument("ord") == 2 and not any(map(call.argument, ("dim", "keepdim", "dtype")))
+    if not (is_plain_norm and _is_whole_gradient(tensor)):
+        return reduce(call)
+    assert isinstance(tensor, PagedTensor)
+    handle = tensor._handle
+    handle.pager.takes_norms = True
+    if handle.norm is None or handle.norm.dtype != tensor.dtype:
+        return reduce(call)
+    return [handle.norm.clone()] if op_name(call.op).startswith("_foreach") else handle.norm.clone()
+
+
+def multiply(call: Call) -> Any:
+    """`mul_`, or one entry of `_foreach_mul_`."""
+    tensor, factor = call.tensors[0], call.args[1]
+    if type(factor) is torch.Tensor and factor.dim() == 0 and factor.is_floating_point():
+        factor = factor.to("cpu", copy=True)
+    elif type(factor) is not float:
+        return elementwise(call)
+    if not _is_whole_gradient(tensor) or tensor.is_neg():
+        return elementwise(call)
+    assert isinstance(tensor, PagedTensor)
+    tensor._handle.bring_up_to_date()
+    if factor != 1:
+        Scaling(tensor, factor)
+        if tensor._handle.pager.is_lent(tensor._handle.block):
+            tensor._handle.bring_up_to_date()
+    return tensor
+
+
+def norm_each(call: Call) -> Any:
+    return one_at_a_time(call, norm)
+
+
+def multiply_each(call: Call) -> None:
+    one_at_a_time(call, multiply)
+
+
+def _is_whole_gradient(tensor: torch.Tensor) -> bool:
+    return (
+        isinstance(tensor, PagedTensor)
+        and tensor._handle.block.kind is Kind.GRADIENTS
+        and tensor.is_floating_point()
+        and is_whole_block(tensor)
+    )

@@ -1,0 +1,127 @@
+"""Elementwise work that is put off until its result is needed, and that survives being interrupted.
+
+The work hangs on the handle of every block that it reads or writes, and any use of one of them
+finishes it first. So nobody can tell that it was put off, except by the disk traffic saved.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from offload_core._errors import OffloadError
+from offload_core._interrupts import interrupts_held
+from offload_core._paging.block import Access
+from offload_core._paging.handle import Handle, Pending
+from offload_core._tensor.call import resident
+from offload_core._tensor.paged import PagedTensor, view_of, wrap
+from offload_core._tensor.tiles import cuts
+
+Kernel = Callable[[list[torch.Tensor]], object]
+
+
+class _TileWork(Pending):
+    """Runs a kernel over matching tiles of some operands, on the host, and remembers how far it got."""
+
+    def __init__(self, label: Hashable, accesses: Sequence[Access], kernel: Kernel) -> None:
+        self._label, self._accesses, self._kernel = label, accesses, kernel
+        self._tiles_done = 0
+        self._is_torn = False
+
+    @abstractmethod
+    def _operands(self, handle: Handle) -> list[torch.Tensor]:
+        """The first is paged. There are none once the work is done."""
+
+    @abstractmethod
+    def _step_down(self, handle: Handle) -> None: ...
+
+    def can_resolve(self) -> bool:
+        return not self._is_torn
+
+    def resolve(self, handle: Handle) -> None:
+        """If the disk fails, this raises between two tiles, and the next call goes on from there."""
+        with handle.pager.lock, torch.no_grad():
+            if self._is_torn:
+                raise OffloadError(
+                    "An update of this tensor failed half-way, so its values are neither the old nor the new "
+                    "ones. Load a checkpoint."
+                )
+            if not (operands := self._operands(handle)):
+                return
+            assert isinstance(operands[0], PagedTensor)
+            for cut in list(cuts(operands[0], operands, on_host=True))[self._tiles_done :]:
+                with interrupts_held:
+                    self._run([cut(operand) for operand in operands])
+            with interrupts_held:
+                self._step_down(handle)
+
+    def _run(self, tiles: list[torch.Tensor]) -> None:
+        with resident(self._label, tiles, self._accesses, on_host=True, as_they_are=True) as plain:
+            self._is_torn = True
+            self._kernel(plain)
+        self._tiles_done += 1
+        self._is_torn = False
+
+
+class Scaling(_TileWork):
+    """A whole block times a number. It does not keep the block alive: a dropped gradient is never scaled."""
+
+    def __init__(self, tensor: PagedTensor, factor: torch.Tensor | float) -> None:
+        super().__init__("scale", [Access.UPDATE], lambda tiles: tiles[0].mul_(factor))
+        self.factor = factor
+        self._layout = torch.empty(tensor.numel(), dtype=tensor.dtype, device="meta")
+        self._device = tensor.device
+        tensor._handle.pending, tensor._handle.norm = self, None
+
+    def is_waiting_on(self, tensor: PagedTensor) -> bool:
+        """Whether the tensor's values are, so far, just its bytes times the factor."""
+        return self._tiles_done == 0 and not self._is_torn and tensor.dtype == self._layout.dtype
+
+    def is_moot_once_overwritten(self) -> bool:
+        return True
+
+    def _operands(self, handle: Handle) -> list[torch.Tensor]:
+        return [wrap(handle, self._layout, self._device)] if handle.pending is self else []
+
+    def _step_down(self, handle: Handle) -> None:
+        handle.pending = None
+
+
+class Deferred(_TileWork):
+    """Work on several tensors. Whatever is already pending on one is set aside until this is done."""
+
+    def __init__(
+        self, label: Hashable, operands: Sequence[torch.Tensor], accesses: Sequence[Access], kernel: Kernel
+    ) -> None:
+        super().__init__(label, accesses, kernel)
+        # Views, because the caller's tensors may be given other data or another shape meanwhile.
+        self._tensors = [view_of(t, t) if isinstance(t, PagedTensor) else t for t in operands]
+        self._set_aside: dict[Handle, Pending | None] = {}
+        for tensor in self._tensors:
+            if isinstance(tensor, PagedTensor):
+                self._set_aside.setdefault(tensor._handle, tensor._handle.pending)
+                tensor._handle.pending = self
+        self._lead = next(iter(self._set_aside))
+        self.pager = self._lead.pager
+
+    @property
+    def can_wait(self) -> bool:
+        """Only if no operand can be read or changed without the engine's knowing."""
+        return len(self._set_aside) == len(self._tensors) and all(
+            handle.pager is self.pager and not self.pager.is_lent(handle.block) for handle in self._set_aside
+        )
+
+    def finish(self) -> None:
+        self.resolve(self._lead)
+
+    def is_moot_once_overwritten(self) -> bool:
+        return self._is_torn
+
+    def _operands(self, handle: Handle) -> list[torch.Tensor]:
+        return self._tensors
+
+    def _step_down(self, handle: Handle) -> None:
+        for held, earlier in self._set_aside.items():
+            if held.pending is self:
+                held.pending = earlier
+        self._set_aside, self._tensors = {}, []
