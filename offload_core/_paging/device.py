@@ -91,6 +91,8 @@ class DeviceCache:
         if (mirror := self._find(span)) is not None:
             self._file(mirror, tick)
             return True
+        if any(page.pinned for page in span.pages):
+            return False  # the op that is starting may write them
         if not all(self._host.is_readable(page) for page in span.pages):
             return not any(page.request or page.download for page in span.pages)  # else: ask again later
         if not self._make_room(_ALIGNMENT + span.stop - span.start, sooner_than=tick):

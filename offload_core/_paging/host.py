@@ -109,7 +109,7 @@ class HostCache:
             if wanted <= 0:
                 break
             wanted -= page.frame_bytes
-            if page.content is Content.DIRTY and self._is_at_rest(page):
+            if self._is_at_rest(page) and page.content is Content.DIRTY:  # in this order: asking may clean it
                 with contextlib.suppress(StorageError):  # evicting the page will raise it
                     self.disk.start_write(page, Priority.BACKGROUND)
 

@@ -54,6 +54,7 @@ class Pager:
         self.lock = threading.RLock()
         self._busy = False
         self._refusal: str | None = None
+        self._open_steps: dict[Hashable, bool] = {}  # whether each has written anything yet
         self._serials = itertools.count()
         self._offloaded: dict[Page, Span] = {}
         self._tear_down = weakref.finalize(self, _tear_down, self._loans, self._caches)
@@ -82,6 +83,44 @@ class Pager:
             for handle in list(self._handles):
                 while handle.pending is not None and handle.pending.can_resolve():
                     handle.pending.resolve(handle)
+
+    def settle(self) -> None:
+        with self._exclusive():
+            self._caches.settle()
+
+    def begin_step(self, label: Hashable) -> None:
+        """An optimizer step begins. If the last one stopped half-way, this raises, once."""
+        try:
+            self.check_whole(label)
+        finally:
+            self._open_steps.pop(label, None)
+        self.begin_pass(label)
+        self._open_steps[label] = False
+
+    def end_step(self, label: Hashable) -> None:
+        self._open_steps.pop(label, None)
+        self.end_pass(label)
+
+    def check_whole(self, label: Hashable | None = None) -> None:
+        """Raise if a step, or the step with this label, wrote to some tensors and never ended."""
+        if self._open_steps.get(label) or (label is None and any(self._open_steps.values())):
+            raise OffloadError(
+                "An optimizer step was interrupted after it had updated some weights and not others. "
+                "Load a checkpoint. To train on regardless, catch this error at the next step and repeat the call."
+            )
+
+    def note_write(self, block: Block) -> None:
+        if block.kind is Kind.PARAMETERS or block.kind is Kind.OPTIMIZER:
+            for label in self._open_steps:
+                self._open_steps[label] = True
+
+    def forget_failures(self) -> None:
+        """For one who is about to overwrite the training state."""
+        self._open_steps.clear()
+        for handle in list(self._handles):
+            if handle.pending is not None and not handle.pending.can_resolve():
+                if handle.block.kind is not Kind.GRADIENTS:
+                    handle.pending = None
 
     def new_block(
         self,

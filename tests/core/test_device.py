@@ -129,6 +129,9 @@ def exercise_every_wait(folder):
         tensor[:100].add_(ones).add_(ones)
         expected[:100].add_(1).add_(1)
         assert_same(tensor[torch.tensor([3])], expected[3:4])
+        # Written on the device, and then read on the host.
+        expected[:100].add_(1)
+        assert_same(tensor[:100].add_(ones), expected[:100])
         # Read on the device, and then written on the host.
         product = tensor[100:200] @ ones.t()
         tensor[100:200].mul_(2)
@@ -196,3 +199,9 @@ def test_removing_any_one_event_wait_is_caught(tmp_path):
     )
     assert control == [None, False] and len(outcomes) >= 12
     assert [site for site, failed in outcomes if not failed] == []
+
+
+def test_a_prefetch_never_mirrors_bytes_that_are_being_written(any_engine):
+    engine = any_engine("8MiB")
+    tensor, ones = paged(engine, torch.zeros(64, 64)), torch.ones(64).to(engine.device)
+    assert [(tensor.add_(1) @ ones)[0].item() for _ in range(4)] == [64, 128, 192, 256]
