@@ -1,8 +1,9 @@
 """Backends for the devices that compute, and the registry that picks one. See docs/plugins.md."""
 
-from accelerators._contract import API_VERSION, Accelerator, AcceleratorError, Event, MemoryInfo, Stream
+from accelerators._contract import API_VERSION, Accelerator, AcceleratorError, Event, Stream
 from accelerators._cpu import CpuAccelerator
 from accelerators._discovery import hookimpl
+from accelerators._host_memory import MemoryInfo
 from accelerators._registry import (
     BackendStatus,
     backend_statuses,

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 
 import aio_kernels
+from accelerators._host_memory import MemoryInfo, host_memory_info
 
 API_VERSION = 1
 
 
 class AcceleratorError(RuntimeError):
     """A backend is unknown, cannot run here, or broke the contract."""
-
-
-class MemoryInfo(NamedTuple):
-    """The memory of the device that computes."""
-
-    free_bytes: int
-    total_bytes: int
 
 
 class Event(ABC):
@@ -77,8 +71,40 @@ class Stream(ABC):
         """Block the calling thread until all that is queued is done."""
 
 
+class _PastEvent(Event):
+    def done(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _BlockingStream(Stream):
+    """Right on any device, because nothing is left in flight. It overlaps nothing."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+
+    def _copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
+        destination.copy_(source)
+
+    def record(self) -> Event:
+        self.synchronize()
+        return _PastEvent()
+
+    def wait(self, event: Event) -> None:
+        event.synchronize()
+
+    def synchronize(self) -> None:
+        self._accelerator.synchronize()
+
+
 class Accelerator(ABC):
-    """One kind of device. The constructor takes no arguments and, like detection, creates no context."""
+    """One kind of device. The constructor takes no arguments and, like detection, creates no context.
+
+    A backend must give `name`, `priority`, `device` and `synchronize`. The rest has defaults that are right
+    but slow on a device: locked host memory and blocking copies.
+    """
 
     name: ClassVar[str]
     #: The highest available backend wins. cpu is 0, so a negative one runs only when asked for by name.
@@ -88,14 +114,14 @@ class Accelerator(ABC):
     collective_backend: str = "gloo"
 
     @classmethod
-    @abstractmethod
     def unavailable_reason(cls) -> str | None:
         """Say why this backend cannot run here, or None. Creates no device context and no thread."""
+        return None
 
     @property
     @abstractmethod
     def device(self) -> torch.device:
-        """Where compute runs, with an index unless it is the CPU."""
+        """Where compute runs, with an index unless it is the CPU. Asking creates no context."""
 
     def pin_memory(self, tensor: torch.Tensor, align_bytes: int = 0) -> torch.Tensor:
         """Return a contiguous copy of `tensor` in pinned host memory, which is freed with its last view.
@@ -126,6 +152,16 @@ class Accelerator(ABC):
                 pinned.copy_(tensor)
         return pinned
 
+    def pinned_empty(self, nbytes: int) -> torch.Tensor:
+        """Return uninitialised, flat uint8 memory from `pin_memory`, checked to be fit for direct I/O."""
+        # An override may read the bytes of what it is given, and a meta tensor has none.
+        takes_meta = getattr(self.pin_memory, "__func__", None) is Accelerator.pin_memory
+        with torch.inference_mode(False):
+            template = torch.empty(nbytes, dtype=torch.uint8, device="meta" if takes_meta else "cpu")
+            memory = self.pin_memory(template, align_bytes=0)
+        self._check_allocation(memory, nbytes, aio_kernels.ALIGNMENT)
+        return memory
+
     def _check_allocation(self, memory: torch.Tensor, nbytes: int, align_bytes: int) -> None:
         if not (
             isinstance(memory, torch.Tensor)
@@ -144,9 +180,9 @@ class Accelerator(ABC):
             "report this to its authors, or choose another with OFFLOAD_ACCELERATOR"
         )
 
-    @abstractmethod
     def _allocate_pinned(self, nbytes: int, align_bytes: int, *, scratch: bool) -> torch.Tensor:
         """Return `nbytes` > 0 of flat uint8 host memory at a multiple of `align_bytes`, a power of two."""
+        return aio_kernels.locked_empty(nbytes, align_bytes=align_bytes, inherit=not scratch)
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         """Say whether the memory under `tensor`, which may be a view, is pinned for this backend."""
@@ -159,25 +195,29 @@ class Accelerator(ABC):
             tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
         return tensor.data_ptr() != 0 and self._is_pinned(tensor)
 
-    @abstractmethod
     def _is_pinned(self, tensor: torch.Tensor) -> bool:
         """Answer for a dense host tensor that is not empty."""
+        return aio_kernels.is_locked(tensor)
 
     @abstractmethod
     def synchronize(self) -> None:
         """Block the calling thread until every stream of the device is idle."""
 
-    @abstractmethod
     def new_stream(self) -> Stream:
         """Return a stream whose copies can overlap compute."""
+        return _BlockingStream(self)
 
-    @abstractmethod
     def current_stream(self) -> Stream:
         """Return the stream on which this thread's compute runs."""
+        return _BlockingStream(self)
 
-    @abstractmethod
     def memory_info(self) -> MemoryInfo:
         """Return how much device memory this process could still get, and how much there is."""
+        if self.device.type != "cpu":
+            raise AcceleratorError(
+                f"accelerator {self.name!r} does not report its memory; give the engine a device_memory"
+            )
+        return host_memory_info()
 
     def empty_cache(self) -> None:  # noqa: B027
         """Hand freed device memory that an allocator has kept back to the driver. Most need not override it."""

@@ -38,9 +38,8 @@ class CudaAccelerator(TorchDeviceAccelerator):
 
     def _allocate_pinned(self, nbytes: int, align_bytes: int, *, scratch: bool) -> torch.Tensor:
         # One mapping is one registration, so no two share a page and no copy spans two.
-        memory = aio_kernels.locked_empty(
-            nbytes, align_bytes=max(align_bytes, aio_kernels.ALIGNMENT), inherit=not scratch
-        )
+        # The driver pins it whatever the lock limit is, so a warning about that limit would be false.
+        memory = aio_kernels.locked_empty(nbytes, align_bytes=align_bytes, inherit=not scratch, lock=False)
         address = memory.data_ptr()
         runtime = torch.cuda.cudart()
         status = runtime.cudaHostRegister(address, nbytes, _REGISTER_PORTABLE)

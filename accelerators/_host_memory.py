@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from accelerators._contract import MemoryInfo
+
+class MemoryInfo(NamedTuple):
+    """The memory of the device that computes."""
+
+    free_bytes: int
+    total_bytes: int
 
 
 class _CgroupFiles(NamedTuple):

@@ -47,6 +47,7 @@ class Registry:
         if isinstance(choice, Accelerator):
             if fault := contract_fault(type(choice)):
                 raise AcceleratorError(fault)
+            _check_host_backend(choice)
             return choice
         if choice is not None and not isinstance(choice, str):
             raise TypeError(f"an accelerator is a name or an Accelerator instance, not {choice!r}")
@@ -128,11 +129,17 @@ class Registry:
 
 
 def _check_host_backend(accelerator: Accelerator) -> None:
-    """Try out the pinning of a variant of cpu. On a device that would create a context, so it waits."""
-    if isinstance(accelerator, CpuAccelerator) and type(accelerator) is not CpuAccelerator:
-        sample = torch.empty(aio_kernels.ALIGNMENT, dtype=torch.uint8, device="cpu")
-        if accelerator.pin_memory(sample, align_bytes=0).data_ptr() % aio_kernels.ALIGNMENT:
-            raise AcceleratorError(f"its pinned memory is not aligned to {aio_kernels.ALIGNMENT} bytes")
+    """Try out a plugin's pinning. On a device that would create a context, so it is checked when used."""
+    if type(accelerator) is CpuAccelerator or accelerator.device.type != "cpu":
+        return
+    # Several at once, because one may be aligned by luck.
+    samples = [torch.full((nbytes,), 7, dtype=torch.uint8, device="cpu") for nbytes in (1, 100, 4096, 4097)]
+    copies = [accelerator.pin_memory(sample, align_bytes=0) for sample in samples]
+    if any(copy.data_ptr() % aio_kernels.ALIGNMENT for copy in copies):
+        raise AcceleratorError(
+            f"accelerator {accelerator.name!r} cannot be used: its pinned memory is not aligned to "
+            f"{aio_kernels.ALIGNMENT} bytes; report this to its authors, or choose another"
+        )
 
 
 _registry = Registry()

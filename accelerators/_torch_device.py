@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from accelerators._contract import Accelerator, Event, MemoryInfo, Stream
+from accelerators._contract import Accelerator, Event, Stream
+from accelerators._host_memory import MemoryInfo
 
 
 class TorchEvent(Event):

@@ -12,7 +12,7 @@ from collections import deque
 import torch
 
 from aio_kernels import _native
-from aio_kernels._checks import whole_number
+from aio_kernels._checks import logger, whole_number
 from aio_kernels._file import File, StrPath
 from aio_kernels._memory import ALIGNMENT, is_io_memory, locked_empty
 from aio_kernels._queue import DEFAULT_THREADS, MAX_QUEUE_DEPTH, MAX_THREADS, IoQueue
@@ -65,6 +65,11 @@ class aio_handle:
         self._max_open_files = min(max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 1), 512)
         self._unreported_calls = 0
         self._first_failure: Exception | None = None
+
+    def __del__(self) -> None:
+        # The constructor may have raised before it set this.
+        if failure := getattr(self, "_first_failure", None):
+            logger.error("An asynchronous call failed (%s), and nobody waited for it.", failure)
 
     def get_block_size(self) -> int:
         return self._block_size
@@ -162,14 +167,16 @@ class aio_handle:
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
         """A flat tensor of the example's dtype, from `locked_empty`."""
         nbytes = whole_number("num_elem", num_elem) * example_tensor.element_size()
-        return locked_empty(nbytes).view(example_tensor.dtype)
+        # The buffer outlives the caller's mode, and an inference tensor could not be written later.
+        with torch.inference_mode(False):
+            return locked_empty(nbytes).view(example_tensor.dtype)
 
     def free_cpu_locked_tensor(self, tensor: torch.Tensor) -> bool:
-        """Empty a locked tensor, and return whether it was one.
+        """Empty a locked tensor, and return whether it was one. A view from its middle is not.
 
         The memory returns at once, or after the last view or request that still uses it.
         """
-        if not is_io_memory(tensor):
+        if not is_io_memory(tensor) or tensor.storage_offset():
             return False
         tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return True

@@ -12,12 +12,15 @@ from aio_kernels._tensors import extent_bytes, in_host_memory
 ALIGNMENT = 4096
 
 
-def locked_empty(nbytes: int, *, align_bytes: int = ALIGNMENT, inherit: bool = True) -> torch.Tensor:
+def locked_empty(
+    nbytes: int, *, align_bytes: int = ALIGNMENT, inherit: bool = True, lock: bool = True
+) -> torch.Tensor:
     """Return a flat uint8 tensor in a mapping of its own, aligned to a page or to ``align_bytes`` if larger.
 
     Pages cost nothing until first touched, and are locked from then on. Where the lock limit is too low,
     the memory is unlocked and one warning is logged. It is unmapped when the last view or request goes.
     With ``inherit=False`` a forked child does not get the memory, and crashes if it touches it.
+    ``lock=False`` is for memory that a driver will pin.
     """
     nbytes = whole_number("nbytes", nbytes)
     align_bytes = whole_number("align_bytes", align_bytes, 1)
@@ -28,7 +31,7 @@ def locked_empty(nbytes: int, *, align_bytes: int = ALIGNMENT, inherit: bool = T
         memory = _native.IoMemory(max(nbytes, 1), align_bytes, inherit)
     except OSError as error:
         raise MemoryError(f"cannot map {nbytes:,} bytes of host memory ({error.strerror})") from error
-    if refusal := memory.lock():
+    if lock and (refusal := memory.lock()):
         _warn_unlocked(nbytes, refusal)
     # A buffer outlives the mode that it was made in, and an inference tensor cannot be written outside it.
     with torch.inference_mode(False):

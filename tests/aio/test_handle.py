@@ -147,6 +147,20 @@ def test_dropping_the_handle_finishes_its_writes(engine, path, monkeypatch):
     assert path.read_bytes() == raw(random_bytes(9 * MIB)) and descriptors() == before
 
 
+def test_dropping_the_handle_logs_a_failure_that_it_had_kept_for_wait(path, caplog):
+    handle = aio_handle()
+    handle.async_pwrite(torch.ones(1), "/dev/full")
+    handle.write(torch.ones(1), path, False)
+    del handle
+    assert ["/dev/full" in text and "nobody waited" in text for text in caplog.messages] == [True]
+
+
+def test_a_locked_tensor_made_in_inference_mode_is_writable_outside_it():
+    with torch.inference_mode():
+        tensor = aio_handle().new_cpu_locked_tensor(3, torch.empty(0))
+    assert tensor.fill_(2).sum() == 6
+
+
 def test_a_forked_child_is_refused(handle, path):
     def body():
         for call in (handle.wait, lambda: handle.sync_pwrite(torch.ones(1), path)):
@@ -161,7 +175,7 @@ def test_locked_tensors(handle, path):
     tensor = handle.new_cpu_locked_tensor(3000, torch.empty(0, dtype=torch.bfloat16)).fill_(2)
     assert (tensor.shape, tensor.dtype, tensor.data_ptr() % ALIGNMENT) == ((3000,), torch.bfloat16, 0)
     assert is_locked(tensor) and handle.is_pinned(tensor[5:]) and not handle.is_pinned(tensor.clone())
-    assert not handle.free_cpu_locked_tensor(torch.ones(3))
+    assert not handle.free_cpu_locked_tensor(torch.ones(3)) and not handle.free_cpu_locked_tensor(tensor[5:])
     assert handle.new_cpu_locked_tensor(0, torch.empty(0)).shape == (0,)
 
     view = tensor[:10]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from accelerators import resolve_accelerator
+from accelerators import Accelerator, AcceleratorError, resolve_accelerator
 from accelerators._cuda import CudaAccelerator
 from accelerators._xpu import XpuAccelerator
 from accelerators.conformance import test_backend
@@ -15,6 +15,21 @@ class TestInstalled(test_backend.TestBackend):
         accelerator = resolve_accelerator(request.param)
         yield accelerator
         accelerator.synchronize()
+
+
+class TestDefaultsOnADevice(test_backend.TestBackend):
+    test_detection_leaves_the_process_safe_to_fork = None  # It is not installed.
+
+    @pytest.fixture
+    def accelerator(self, sim):
+        class Least(Accelerator):
+            name, priority, device, synchronize = "least", 1, sim.device, sim.synchronize
+
+        return Least()
+
+    def test_reports_memory(self, accelerator):
+        with pytest.raises(AcceleratorError, match="device_memory"):
+            accelerator.memory_info()
 
 
 class TestOnFakeDrivers(test_backend.TestBackend):

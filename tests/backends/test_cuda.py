@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+import aio_kernels
 from accelerators import get_accelerator
 from accelerators._cuda import CudaAccelerator
 from tests.backends.fakes import TOTAL_BYTES, FakeCuda, on_sim
@@ -48,6 +49,11 @@ def test_registers_the_exact_size_until_the_last_view_goes(cuda, driver):
     assert driver.registrations == registration
     del view
     assert driver.registrations == {} and driver.pending_error is None
+
+
+def test_pinning_does_not_count_against_the_lock_limit(cuda):
+    pinned = cuda.pinned_empty(5000)
+    assert cuda.is_pinned(pinned) and not aio_kernels.is_locked(pinned)
 
 
 def test_waits_for_copies_before_unregistering(cuda, sim):

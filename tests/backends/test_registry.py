@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 import accelerators
 from accelerators import (
@@ -21,6 +22,7 @@ from tests.backends.fakes import FakeCuda
 
 HEADER = "import sys, torch\nfrom accelerators import *\n"
 HOOK = "@hookimpl\ndef offload_accelerators():\n    return [Acme]\n"
+DIRECT = "device = torch.device('cpu')\ndef synchronize(self): pass\n"
 
 
 def acme(body="", name="Acme", priority=500):
@@ -57,6 +59,30 @@ def test_a_subclass_with_a_name_and_priority_is_a_backend(install):
     install(acme())
     assert get_accelerator().name == "Acme"
     assert get_accelerator() is resolve_accelerator(" ACME ")
+
+
+def test_a_direct_subclass_needs_only_a_device_and_synchronize(install):
+    install(acme(DIRECT).replace("CpuAccelerator", "Accelerator"))
+    accelerator = get_accelerator()
+    assert accelerator.name == "Acme" and accelerator.memory_info().total_bytes > 0
+    assert accelerator.is_pinned(accelerator.pin_memory(torch.ones(3)))
+
+
+def test_an_override_of_pin_memory_is_given_real_bytes_and_is_checked():
+    class Copying(CpuAccelerator):
+        def pin_memory(self, tensor, align_bytes=0):
+            memory = torch.empty(tensor.nbytes + 8192, dtype=torch.uint8)
+            start = -memory.data_ptr() % 4096 + (tensor.nbytes > self.honest_bytes)
+            return memory[start : start + tensor.nbytes].copy_(tensor)
+
+    accelerator = Copying()
+    accelerator.honest_bytes = 10_000
+    assert resolve_accelerator(accelerator).pinned_empty(10_000).shape == (10_000,)
+    with pytest.raises(AcceleratorError, match="not aligned"):
+        accelerator.pinned_empty(10_001)
+    accelerator.honest_bytes = 0
+    with pytest.raises(AcceleratorError, match="not aligned"):
+        set_accelerator(accelerator)
 
 
 def test_order_of_overrides(install, monkeypatch):
@@ -121,7 +147,7 @@ BROKEN_PLUGINS = {
     "name must be a word": acme(name=None),
     "priority must be an int": acme(priority="high"),
     "is taken by accelerators": acme(name="CPU"),
-    "does not implement _allocate_pinned": acme().replace("CpuAccelerator", "Accelerator"),
+    "does not implement device, synchronize": acme().replace("CpuAccelerator", "Accelerator"),
     "OSError: no driver": acme("@classmethod\ndef unavailable_reason(cls): raise OSError('no driver')"),
     "SystemExit: 4": acme("def __init__(self): sys.exit(4)"),
     "is not aligned to 4096 bytes": acme(
@@ -130,6 +156,9 @@ BROKEN_PLUGINS = {
     "its pinned memory is not aligned": acme(
         "def pin_memory(self, tensor, align_bytes=0): return torch.empty(9)[1:]"
     ),
+    "pinned memory is not aligned to 4096": acme(
+        DIRECT + "def pin_memory(self, tensor, align_bytes=0): return tensor.clone()"
+    ).replace("CpuAccelerator", "Accelerator"),
     "other than a flat uint8": acme("def _allocate_pinned(self, n, a, *, scratch): return torch.empty(n)"),
 }
 
