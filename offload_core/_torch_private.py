@@ -78,6 +78,11 @@ def has_other_owners(tensor: torch.Tensor) -> bool:
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    """Autograd's version counter, which an inference tensor lacks."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def reinstall_hooks(tensor: torch.Tensor) -> None:
     """Hooks are listed on the Python object but called from the native one; assigning links them again."""
     if tensor._backward_hooks is not None:

@@ -1,5 +1,6 @@
 """Follows the steps of any torch optimizer that has paged parameters."""
 
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from offload_core._errors import OffloadError
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
 from offload_core._tensor.paged import PagedTensor, adopt, is_ordinary
 from offload_core._tensor.passes import untraced
+from offload_core._torch_private import write_count
 
 
 def watch_optimizers(pager: Pager) -> Callable[[], None]:
@@ -19,11 +22,13 @@ def watch_optimizers(pager: Pager) -> Callable[[], None]:
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
+            _open_step(pager, optimizer)
             _claim_state(pager, optimizer)
             pager.begin_pass(("step", id(optimizer)))
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
+            pager.open_steps.pop(optimizer, None)
             _claim_state(pager, optimizer)
             pager.end_pass(("step", id(optimizer)))
 
@@ -44,6 +49,35 @@ def _paged_parameters(pager: Pager, optimizer: torch.optim.Optimizer) -> Iterato
         for parameter in group["params"]:
             if isinstance(parameter, PagedTensor) and parameter._handle.pager is pager:
                 yield parameter
+
+
+def _open_step(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
+    """A step that raises never reaches `after_step`, and is found here, at the next one."""
+    has_changed_anything = pager.open_steps.pop(optimizer, None)
+    if has_changed_anything is not None and has_changed_anything() and not _is_inside_own_step(optimizer):
+        raise OffloadError(
+            "This optimizer's last step was interrupted after it had updated some weights and not others. "
+            "Load a checkpoint, or call step() again to train on from there."
+        )
+    reference, state, before = weakref.ref(optimizer), optimizer.state, _versions(optimizer)
+    # Loading a state dict replaces `state`, and is a recovery.
+    pager.open_steps[optimizer] = lambda: (
+        (alive := reference()) is not None and alive.state is state and _versions(alive) != before
+    )
+
+
+def _versions(optimizer: torch.optim.Optimizer) -> int:
+    tensors = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    tensors += [
+        value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()
+    ]
+    return sum(write_count(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor))
+
+
+def _is_inside_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """A subclass that calls `super().step()` runs the hooks a second time."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code.co_name == "step" and frame.f_locals.get("self") is optimizer for frame in frames)
 
 
 def _claim_state(pager: Pager, optimizer: torch.optim.Optimizer) -> None:

@@ -92,15 +92,13 @@ class Update:
         factor = self._catch_up()  # again, in case an earlier commit shares a block with this one
         accesses = [Access.READ if index == 1 else Access.UPDATE for index in range(len(self._operands))]
         kernel = functools.partial(_update_tile, self._settings, self._state["step"] + 1, factor)
-        work = None
-        if isinstance(weight, PagedTensor):
-            work = Deferred("adamw", self._operands, accesses, kernel)
-        else:
-            with resident("adamw", self._operands, accesses, as_they_are=True) as tensors:
-                kernel(tensors)
         self._state["step"] += 1
         torch.autograd.graph.increment_version(weight)
-        return work
+        if isinstance(weight, PagedTensor):
+            return Deferred("adamw", self._operands, accesses, kernel)
+        with resident("adamw", self._operands, accesses, as_they_are=True) as tensors:
+            kernel(tensors)
+        return None
 
     def _catch_up(self) -> torch.Tensor | float | None:
         """Finish earlier work on the operands, except a clipping factor, which is returned."""

@@ -21,6 +21,7 @@ class Slab:
         self.storage = memory.untyped_storage()
         self.storage_offset = int(memory.storage_offset())
         self.number = number
+        self.buffer = memory.numpy().data
 
 
 class Frame:
@@ -39,6 +40,10 @@ class Frame:
     @property
     def memory(self) -> torch.Tensor:
         return self.slab.memory[self.offset : self.offset + self.nbytes]
+
+    @property
+    def buffer(self) -> memoryview:
+        return self.slab.buffer[self.offset : self.offset + self.nbytes]
 
 
 class Arena:

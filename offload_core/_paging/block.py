@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from aio_kernels import Request
     from offload_core._paging.arena import Frame
     from offload_core._paging.order import Use
+    from offload_core._storage.checksums import Checksums
     from offload_core._storage.source import SourceFile
     from offload_core._storage.swap import Extent
 
@@ -66,6 +67,7 @@ class Page:
 
     __slots__ = (
         "block",
+        "checksums",
         "content",
         "download",
         "frame",
@@ -89,6 +91,7 @@ class Page:
         self.stop = min(self.start + block.page_bytes, block.nbytes)
         self.frame_bytes = round_up(self.stop - self.start, ALIGNMENT)
         self.home = Home.SOURCE if block.origin else Home.ZERO
+        self.checksums: Checksums | None = None  # of what was last written to the swap space
         self.frame: Frame | None = None
         self.content = Content.NOTHING
         self.pinned = False

@@ -26,11 +26,19 @@ logger = logging.getLogger(__name__)
 class Caches:
     """Not thread-safe: the pager serialises calls."""
 
-    def __init__(self, accelerator: Accelerator, swap: SwapSpace, host_bytes: int, device_bytes: int) -> None:
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        swap: SwapSpace,
+        host_bytes: int,
+        device_bytes: int,
+        *,
+        checksums: bool,
+    ) -> None:
         self.stats = Stats()
         self.blocks: dict[int, Block] = {}
         self.order = Order()
-        self.disk = Disk(accelerator.aio_handle().queue, swap, self.stats)
+        self.disk = Disk(accelerator.aio_handle().queue, swap, self.stats, checksums=checksums)
         arena = Arena(host_bytes, functools.partial(_pinned_scratch, accelerator))
         self.host = HostCache(arena, self.disk, self.order, self.stats)
         self.device: DeviceCache | None = None

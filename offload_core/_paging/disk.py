@@ -8,17 +8,23 @@ import torch
 
 from aio_kernels import File, IoQueue, Priority, Request
 from offload_core._errors import StorageError
-from offload_core._paging.block import Block, Content, Home, Page
+from offload_core._paging.block import Block, Content, Home, Kind, Page
 from offload_core._paging.stats import Stats
+from offload_core._sizes import KIB, round_up
+from offload_core._storage.checksums import Checksums
 from offload_core._storage.swap import Extent, SwapSpace
+
+# Rows of a weight are looked up alone, and each must be read with the whole of its granules.
+_WEIGHT_GRANULE_BYTES = 8 * KIB
 
 
 class Disk:
-    def __init__(self, queue: IoQueue, swap: SwapSpace, stats: Stats) -> None:
+    def __init__(self, queue: IoQueue, swap: SwapSpace, stats: Stats, *, checksums: bool) -> None:
         self.swap = swap
         self.travelling: dict[Page, None] = {}
         self._queue = queue
         self._stats = stats
+        self._takes_checksums = checksums
 
     def reserve(self, block: Block) -> Extent:
         if block.extent is None:
@@ -32,6 +38,7 @@ class Disk:
 
     def start_write(self, page: Page, priority: Priority) -> None:
         slot = self.reserve(page.block).slots[page.index]
+        self._take_checksums(page)
         self.travelling[page] = None
         page.request = self._queue.write(slot.file, slot.offset, page.memory, priority)
 
@@ -42,6 +49,8 @@ class Disk:
         reading = page.content is Content.NOTHING
         try:
             self._wait(page.request, page if reading else None)
+            if reading and page.home is Home.SWAP:
+                self._check(page)
         except StorageError:
             self._forget_request(page)
             raise
@@ -72,17 +81,46 @@ class Disk:
     def read_around_cache(self, pieces: Iterable[tuple[Page, int, torch.Tensor]]) -> None:
         """Fill each tensor with its page's bytes, from the given byte of the block on."""
         requests = []
-        for page, start, memory in pieces:
+        for page, start, target in pieces:
             file, offset = _locate(page)
-            request = self._queue.read(file, offset + start - page.start, memory, Priority.DEMAND)
-            requests.append((request, page, memory.numel()))
-        for request, page, nbytes in requests:
+            first, memory = start - page.start, target
+            if page.home is Home.SWAP and page.checksums is not None:
+                granule = page.checksums.granule_bytes
+                stop = min(round_up(first + len(target), granule), page.frame_bytes)
+                if first % granule or stop != first + len(target):
+                    first -= first % granule
+                    memory = torch.empty(stop - first, dtype=torch.uint8, device="cpu")
+            request = self._queue.read(file, offset + first, memory, Priority.DEMAND)
+            requests.append((request, page, first, memory, target, start - page.start - first))
+        for request, page, first, memory, target, skipped in requests:
             self._wait(request, page)
-            self._stats.bytes_read += nbytes
+            self._stats.bytes_read += len(memory)
+            if page.home is Home.SWAP:
+                verify(page, memory.numpy().data, first)
+            if memory is not target:
+                target.copy_(memory[skipped : skipped + len(target)])
 
     def close(self) -> None:
         self._queue.close()
         self.swap.close()
+
+    def _take_checksums(self, page: Page) -> None:
+        if self._takes_checksums:
+            assert page.frame is not None
+            # Until its second write, nobody knows whether a block is a table.
+            is_looked_up = page.block.rows_were_read or (
+                page.block.kind is not Kind.GRADIENTS and page.home is not Home.SWAP
+            )
+            page.checksums = Checksums(
+                page.frame.buffer, _WEIGHT_GRANULE_BYTES if is_looked_up else page.frame_bytes
+            )
+
+    def _check(self, page: Page) -> None:
+        assert page.frame is not None
+        if page.checksums is None:  # it was lent out, and may have been changed
+            self._take_checksums(page)
+        else:
+            verify(page, page.frame.buffer)
 
     def _wait(self, request: Request, page_read: Page | None) -> None:
         began = time.perf_counter()
@@ -104,6 +142,15 @@ class Disk:
     def _forget_request(self, page: Page) -> None:
         page.request = None
         self.travelling.pop(page, None)
+
+
+def verify(page: Page, data: memoryview, offset: int = 0) -> None:
+    if page.checksums is not None and not page.checksums.match(data, offset):
+        file, start = _locate(page)
+        raise StorageError(
+            f"The swap file in {file.path} returned damaged data, between bytes {start} and "
+            f"{start + page.frame_bytes}. Check that drive, and go on from a checkpoint."
+        )
 
 
 def _locate(page: Page) -> tuple[File, int]:

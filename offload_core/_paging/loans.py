@@ -12,6 +12,7 @@ import torch
 
 from offload_core._paging.block import Block, Window
 from offload_core._paging.caches import Caches
+from offload_core._paging.disk import verify
 from offload_core._process import HeapTrimmer
 from offload_core._storage.mapping import MappingTrimmer, map_extent, uncache_extent
 from offload_core._torch_private import is_storage_in_use
@@ -43,6 +44,8 @@ class _Mapped(_Loan):
     def end(self, block: Block) -> None:
         assert block.extent is not None and block.mapping is not None
         self._caches.drop(block)  # whatever was prefetched during the loan may be stale
+        for page in block.pages:
+            page.checksums = None
         self._trimmer.forget(block.mapping)
         uncache_extent(block.extent, block.mapping)
 
@@ -98,6 +101,8 @@ class Loans:
         # The extent must not pass to another tensor while anyone can still look at it.
         weakref.finalize(storage, _let_go, keep_alive).atexit = False
         self._trimmer.watch(block.mapping)
+        for page in block.pages if loan is None else ():
+            verify(page, memoryview(block.mapping)[page.start : page.start + page.frame_bytes])
         self.mapped_storages.add(storage)
         self._loans[block] = _Mapped(storage, self._caches, self._trimmer)
         return storage

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -37,6 +37,7 @@ class Settings:
     min_paged_bytes: int
     # Whether blocks get their swap space at birth even while they all fit the host cache.
     reserve_always: bool
+    checksums: bool = True
 
 
 class Pager:
@@ -47,14 +48,17 @@ class Pager:
         self.heap = HeapTrimmer()
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
         self._accelerator = accelerator
-        self._caches = Caches(accelerator, swap, settings.host_bytes, settings.device_bytes)
+        self._caches = Caches(
+            accelerator, swap, settings.host_bytes, settings.device_bytes, checksums=settings.checksums
+        )
         self._loans = Loans(self._caches, self.heap)
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self.lock = threading.RLock()
         self._busy = False
         self._refusal: str | None = None
-        self._open_steps: dict[Hashable, bool] = {}  # whether each has written anything yet
+        # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
+        self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
         self._serials = itertools.count()
         self._offloaded: dict[Page, Span] = {}
         self._tear_down = weakref.finalize(self, _tear_down, self._loans, self._caches)
@@ -88,39 +92,20 @@ class Pager:
         with self._exclusive():
             self._caches.settle()
 
-    def begin_step(self, label: Hashable) -> None:
-        """An optimizer step begins. If the last one stopped half-way, this raises, once."""
-        try:
-            self.check_whole(label)
-        finally:
-            self._open_steps.pop(label, None)
-        self.begin_pass(label)
-        self._open_steps[label] = False
-
-    def end_step(self, label: Hashable) -> None:
-        self._open_steps.pop(label, None)
-        self.end_pass(label)
-
-    def check_whole(self, label: Hashable | None = None) -> None:
-        """Raise if a step, or the step with this label, wrote to some tensors and never ended."""
-        if self._open_steps.get(label) or (label is None and any(self._open_steps.values())):
+    def check_whole(self) -> None:
+        if any(has_changed_anything() for has_changed_anything in self.open_steps.values()):
             raise OffloadError(
-                "An optimizer step was interrupted after it had updated some weights and not others. "
-                "Load a checkpoint. To train on regardless, catch this error at the next step and repeat the call."
+                "An optimizer step was interrupted after it had updated some weights and not others, so this "
+                "state is not one that training passed through. Load a checkpoint."
             )
-
-    def note_write(self, block: Block) -> None:
-        if block.kind is Kind.PARAMETERS or block.kind is Kind.OPTIMIZER:
-            for label in self._open_steps:
-                self._open_steps[label] = True
 
     def forget_failures(self) -> None:
         """For one who is about to overwrite the training state."""
-        self._open_steps.clear()
+        self.open_steps.clear()
         for handle in list(self._handles):
-            if handle.pending is not None and not handle.pending.can_resolve():
-                if handle.block.kind is not Kind.GRADIENTS:
-                    handle.pending = None
+            is_refused = handle.pending is not None and not handle.pending.can_resolve()
+            if is_refused and handle.block.kind is not Kind.GRADIENTS:
+                handle.pending = None
 
     def new_block(
         self,

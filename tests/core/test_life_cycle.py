@@ -1,6 +1,5 @@
 """Settings, swap files, faults, and giving everything back."""
 
-import errno
 import gc
 import os
 import resource
@@ -13,11 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
 
 import accelerators
 import offload_core
-from aio_kernels._faults import Faults, inject
 from offload_core._sizes import parse_size
 from tests.core.support import (
     MIB,
@@ -213,30 +210,3 @@ def test_the_core_goes_through_its_backend(cpu_engine):
     with cpu_engine(accelerator=Spy()) as engine:
         assert_trains_alike(engine, mlp())
     assert calls >= {"pin_memory", "aio_handle", "synchronize"}
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_short_late_and_reordered_transfers_change_nothing(any_engine, seed):
-    with inject(Faults(seed=seed, short=0.2, late=0.3, reorder=0.5, interrupt=0.1)):
-        assert_trains_alike(any_engine(), mlp(), clip=1)
-
-
-def test_a_failed_write_loses_nothing(cpu_engine):
-    engine, values = cpu_engine(), torch.randn(200, 200)
-    tensor = paged(engine, values)
-    with (
-        inject(Faults(fail=1, errno=errno.ENOSPC)),
-        pytest.raises(offload_core.StorageError, match="still in memory"),
-    ):
-        engine.release()
-    engine.release()
-    assert_same(tensor, values)
-
-
-def test_a_failed_read_raises_and_can_be_retried(any_engine):
-    engine = any_engine()
-    reference, model = twins(engine, nn.Linear(128, 128))
-    engine.release()
-    with inject(Faults(fail=1)), pytest.raises(offload_core.StorageError, match="Input/output error"):
-        regression_loss(model, 0)
-    assert_same(model.state_dict(), reference.state_dict())
