@@ -3,13 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from offload_core._errors import ConfigError, LoadError, OffloadError, StorageError, UnsupportedError
+from offload_core._errors import (
+    CheckpointError,
+    ConfigError,
+    LoadError,
+    OffloadError,
+    StorageError,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from offload_core._engine import Engine
     from offload_core._optim.adamw import AdamW
 
-__all__ = ["AdamW", "ConfigError", "Engine", "LoadError", "OffloadError", "StorageError", "UnsupportedError"]
+__all__ = [
+    "AdamW",
+    "CheckpointError",
+    "ConfigError",
+    "Engine",
+    "LoadError",
+    "OffloadError",
+    "StorageError",
+    "UnsupportedError",
+]
 
 # These import torch, which `offload --help` should not wait for.
 _LAZY_MODULES = {"AdamW": "_optim.adamw", "Engine": "_engine"}

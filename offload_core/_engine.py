@@ -13,6 +13,8 @@ from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_accelerator
 from aio_kernels import ALIGNMENT
+from offload_core._checkpoint.load import load
+from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
 from offload_core._loading import require_transformers
@@ -136,6 +138,31 @@ class Engine:
         """Read back into the host cache what was there before `offload_states`, ahead of its use."""
         self._pager.reload(wait=not non_blocking)
 
+    def save_checkpoint(
+        self,
+        path: Folder,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        extra: Any = None,
+    ) -> None:
+        """Save weights, optimizer state, random generators and `extra` to a folder, between two steps.
+
+        A checkpoint that is already there stays whole until the new one is, whatever happens.
+        `extra` is plain data and tensors, such as a step count and a scheduler's state dict.
+        """
+        self._pager.check_usable()
+        save(self._pager, self._accelerator, _checkpoint_folder(path), model, optimizer, extra)
+
+    def load_checkpoint(
+        self, path: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
+    ) -> Any:
+        """Restore in place what `save_checkpoint` saved, drop the model's gradients, and return `extra`.
+
+        A damaged or unsuitable checkpoint raises `CheckpointError` before anything changes.
+        """
+        self._pager.check_usable()
+        return load(self._pager, self._accelerator, _checkpoint_folder(path), model, optimizer)
+
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""
         return self._pager.stats()
@@ -170,6 +197,12 @@ def _folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
     if not paths or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
         raise ConfigError(f"nvme_path={nvme_path!r} must be a folder, or a list of folders.")
     return [Path(os.path.expanduser(path)).absolute() for path in paths]  # type: ignore[arg-type]
+
+
+def _checkpoint_folder(path: Folder) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ConfigError(f"path={path!r} must be a folder for the checkpoint.")
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def _default_folder() -> Path:

@@ -17,5 +17,9 @@ class LoadError(OffloadError):
     """A pretrained model cannot be found or read."""
 
 
+class CheckpointError(OffloadError):
+    """A checkpoint cannot be saved, or is damaged, or does not suit what it is loaded into."""
+
+
 class UnsupportedError(OffloadError):
     """Something that a paged tensor cannot do."""

@@ -23,7 +23,7 @@ def finetune(
     data: Annotated[
         Path | None, typer.Option(help="A text file to train on.", show_default="Python's language reference")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many optimizer steps to take.")] = 30,
+    steps: Annotated[int, typer.Option(min=1, help="How many optimizer steps to take, in total.")] = 30,
     nvme_path: Annotated[
         list[Path] | None,
         typer.Option(
@@ -39,14 +39,27 @@ def finetune(
     output: Annotated[
         Path | None, typer.Option(help="The folder to save to.", show_default="a new folder, MODEL-finetuned")
     ] = None,
-    learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's learning rate.")] = 5e-5,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(min=0, help="AdamW's learning rate.", show_default="5e-5, or the checkpoint's"),
+    ] = None,
     sequence_length: Annotated[int, typer.Option(min=2, help="Tokens in each step.")] = 128,
+    save_every: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="STEPS",
+            help="Save to OUTPUT/checkpoint this often, and at the end.",
+            show_default="only on Ctrl-C or SIGTERM",
+        ),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from OUTPUT/checkpoint.")] = False,
 ) -> None:
     """Fine-tune every weight of a model in fp32, with its training state on disk."""
     host_bytes = None if host_memory is None else parse_size(host_memory, "--host-memory")
     from offload_core._cli.finetune import Job, run
 
-    run(
+    status = run(
         Job(
             model=model,
             data=data,
@@ -56,8 +69,11 @@ def finetune(
             output=output,
             learning_rate=learning_rate,
             sequence_length=sequence_length,
+            save_every=save_every,
+            resume=resume,
         )
     )
+    raise typer.Exit(status)
 
 
 def main() -> None:

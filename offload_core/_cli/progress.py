@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 @contextlib.contextmanager
-def show_progress(steps: int) -> Iterator[Callable[[int, str], None]]:
+def show_progress(steps: int, done: int) -> Iterator[Callable[[int, str], None]]:
     """Yields a function to call with the number and the figures of each finished step."""
     console = Console()
     if not console.is_interactive:
@@ -21,5 +21,5 @@ def show_progress(steps: int) -> Iterator[Callable[[int, str], None]]:
         TimeRemainingColumn(),
     )
     with Progress(*columns, console=console, expand=True, refresh_per_second=2) as bar:
-        task = bar.add_task("starting", total=steps)
+        task = bar.add_task("starting", total=steps, completed=done)
         yield lambda step, figures: bar.update(task, completed=step, description=figures)

@@ -6,6 +6,8 @@ import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import xxhash
+
 from offload_core._errors import ConfigError
 
 _CHUNK_CHARACTERS = 1 << 16
@@ -50,10 +52,15 @@ def read_text(path: Path | None) -> Iterator[str]:
         raise ConfigError(f"Cannot read --data {path}: {error.strerror}.") from error
 
 
-def check_text(path: Path | None) -> None:
-    """Read it all once, so that a bad line is reported before training, not hours into it."""
-    if not sum(not text.isspace() for text in read_text(path)):
+def check_text(path: Path | None) -> str:
+    """Read it all once, so that a bad line is reported before training, not hours in. Returns a checksum."""
+    checksum, is_blank = xxhash.xxh3_64(), True
+    for text in read_text(path):
+        checksum.update(text.encode())
+        is_blank = is_blank and text.isspace()
+    if is_blank:
         raise ConfigError(f"--data {path} has no text in it.")
+    return checksum.hexdigest()
 
 
 def sequences(path: Path | None, encode: Callable[[str], list[int]], length: int) -> Iterator[list[int]]:

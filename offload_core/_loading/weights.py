@@ -1,14 +1,12 @@
 """Opens a weights file as a dictionary of paged tensors."""
 
-import json
-import math
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from offload_core._checkpoint.header import parse_header, read_header
 from offload_core._errors import LoadError
 from offload_core._paging.block import Origin
 from offload_core._paging.pager import Pager
@@ -17,27 +15,6 @@ from offload_core._storage.source import SourceFile
 from offload_core._tensor.layout import CPU
 from offload_core._tensor.paged import is_ordinary, new_paged
 from offload_core._tensor.tiles import cuts
-
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U16": torch.uint16,
-    "I16": torch.int16,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "U64": torch.uint64,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-}
 
 
 def open_weights(pager: Pager, path: Path, *, is_safetensors: bool) -> dict[str, torch.Tensor]:
@@ -48,11 +25,11 @@ def open_weights(pager: Pager, path: Path, *, is_safetensors: bool) -> dict[str,
 
 
 def _open_safetensors(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
-    """Reads only the header. The safetensors package would map the file, and tells no offsets."""
+    """Reads only the header."""
     source = SourceFile(path)
     try:
-        entries = _read_header(path)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        entries = parse_header(read_header(source.file.fileno()), path, path.stat().st_size)
+    except ValueError as error:
         raise LoadError(
             f"{path} is not a whole safetensors file ({error}). Download or copy it again."
         ) from error
@@ -62,29 +39,6 @@ def _open_safetensors(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
         else torch.empty_like(layout, device=CPU)
         for name, (layout, offset) in entries.items()
     }
-
-
-def _read_header(path: Path) -> dict[str, tuple[torch.Tensor, int]]:
-    file_bytes = path.stat().st_size
-    with path.open("rb") as file:
-        data_start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if data_start > min(file_bytes, _MAX_HEADER_BYTES):
-            raise ValueError("it does not start with a header")
-        header: dict[str, Any] = json.loads(file.read(data_start - _LENGTH_BYTES))
-    header.pop("__metadata__", None)
-    entries = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise LoadError(f"Tensor {name!r} in {path} has dtype {entry['dtype']!r}, which cannot be paged.")
-        dtype, shape, (start, stop) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
-        if not all(type(count) is int and 0 <= count < 1 << 62 for count in (*shape, start, stop)):
-            raise ValueError(f"tensor {name!r} has an impossible shape or place")
-        if stop - start != math.prod(shape) * dtype.itemsize:
-            raise ValueError(f"tensor {name!r} has {stop - start} bytes, which does not suit its shape")
-        if data_start + stop > file_bytes:
-            raise ValueError(f"it ends before tensor {name!r} does")
-        entries[name] = torch.empty(shape, dtype=dtype, device="meta"), data_start + start
-    return entries
 
 
 def _copy_pickled(pager: Pager, path: Path) -> dict[str, torch.Tensor]:

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import resource
+import signal
 import subprocess
 import sys
 
@@ -13,8 +14,9 @@ import pytest
 import transformers
 
 import offload_core
+from offload_core._cli.resuming import Checkpoints, Position
 from offload_core._cli.text import check_text, read_text, sequences
-from tests.core.support import MIB
+from tests.core.support import MIB, mlp
 
 MODEL = "distilbert/distilgpt2"
 COMMAND = [sys.executable, "-m", "offload_core"]
@@ -65,6 +67,45 @@ def test_a_terminal_gets_a_bar_and_an_earlier_result_is_kept(tiny_model, tmp_pat
     )
 
 
+def test_a_run_that_is_stopped_and_resumed_equals_an_unbroken_one(tiny_model, tmp_path):
+    (tmp_path / "data.txt").write_text(" ".join(map(str, range(300))))
+    arguments = ["finetune", tiny_model, "--data", "data.txt", "--sequence-length", 16, "--nvme-path", "."]
+    done = 0
+    for number, options in ((signal.SIGTERM, ["--learning-rate", 0.01]), (signal.SIGINT, ["--resume"])):
+        command = [*COMMAND, *map(str, [*arguments, *options, "--steps", 100_000])]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as process:
+            first = next(line for line in process.stdout if line.startswith("step"))
+            process.send_signal(number)
+            shown = process.stdout.read()
+        assert process.returncode == 128 + number and first.startswith(f"step {done + 1}/")
+        done = int(re.search(r"Stopped after step (\d+).*--resume --output tiny-finetuned", shown)[1])
+
+    arguments += ["--steps", done + 3]
+    refused = offload(*arguments, "--output", "tiny-finetuned", cwd=tmp_path)
+    assert_one_message(refused, "earlier run. Add --resume")
+    resumed = offload(*arguments, "--resume", cwd=tmp_path)
+    unbroken = offload(
+        *arguments, "--learning-rate", 0.01, "--save-every", 2, "--output", "whole", cwd=tmp_path
+    )
+    assert resumed.returncode == unbroken.returncode == 0, resumed.stderr + unbroken.stderr
+    assert re.findall("Loss on.*", resumed.stdout) == re.findall("Loss on.*", unbroken.stdout)
+    first, second = (tmp_path / name / "model.safetensors" for name in ("tiny-finetuned", "whole"))
+    assert first.read_bytes() == second.read_bytes()
+    assert f'["step", {done + 3}]' in (tmp_path / "whole/checkpoint/manifest.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "length", "steps", "pattern"),
+    [("other", 16, 9, "same --data"), ("text", 8, 9, "--sequence-length 16"), ("text", 16, 4, "has done 5")],
+)
+def test_another_run_is_not_resumed(cpu_engine, tmp_path, text, length, steps, pattern):
+    model = mlp(1)
+    run = cpu_engine(), model, offload_core.AdamW(model.parameters()), tmp_path
+    Checkpoints(*run, "text", 16).save(Position(step=5, loss_before=1.0))
+    with pytest.raises(offload_core.ConfigError, match=pattern):
+        Checkpoints(*run, text, length).load(steps)
+
+
 def assert_one_message(result, pattern):
     assert result.returncode == 1 and "step" not in result.stdout
     assert re.fullmatch(f"offload: error: .*{pattern}.*\n", result.stderr), result.stderr
@@ -78,6 +119,7 @@ def assert_one_message(result, pattern):
         (["--data", "absent.txt"], "absent.txt: No such file"),
         (["--output", "/proc/nowhere"], "Give --output a writable folder"),
         (["--sequence-length", "200"], "at most 128 tokens"),
+        (["--resume"], "tiny-finetuned has none"),
     ],
 )
 def test_bad_input_gives_one_message_before_training(tiny_model, tmp_path, options, pattern):

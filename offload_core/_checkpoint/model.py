@@ -1,0 +1,115 @@
+"""A model's state dict, to and from a checkpoint."""
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from offload_core._checkpoint.reader import Allocator, Reader
+from offload_core._checkpoint.stream import Stream
+from offload_core._checkpoint.values import Encoder, check_storable, reference_in
+from offload_core._errors import CheckpointError, ConfigError, OffloadError
+from offload_core._tensor.paged import PagedTensor
+
+_NAMES_SHOWN = 3
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without `torch.compile`'s wrapper, which puts a prefix on every name."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model= takes a torch.nn.Module, not {type(model).__name__}.")
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+def encode_model(model: nn.Module, encoder: Encoder) -> dict[str, Any]:
+    state = model.state_dict(keep_vars=True)
+    return {name: encoder.encode(value, f"The model's {name}", name) for name, value in state.items()}
+
+
+def some_of(names: Collection[str]) -> str:
+    shown = ", ".join(map(repr, sorted(names)[:_NAMES_SHOWN]))
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
+
+
+class ModelLoad:
+    """Making one checks names, shapes and dtypes. Only `apply` changes the model."""
+
+    def __init__(self, model: nn.Module, saved: dict[str, Any], reader: Reader) -> None:
+        self._model, self._saved, self._reader = model, saved, reader
+        self._state = model.state_dict(keep_vars=True)
+        if missing := self._state.keys() - saved.keys():
+            raise self._mismatch(f"it lacks {some_of(missing)}")
+        if unexpected := saved.keys() - self._state.keys():
+            raise self._mismatch(f"it has {some_of(unexpected)}, which the model lacks")
+        own = {*model.parameters(), *model.buffers()}
+        # Parameters and buffers are filled in place. The rest is extra state, or was made by a hook.
+        self._sources: dict[torch.Tensor, str] = {}
+        self._others: list[str] = []
+        for name, value in self._state.items():
+            is_dense = isinstance(value, torch.Tensor) and not value.is_sparse
+            if is_dense and (value in own or not name.endswith("_extra_state")):
+                source = self._source_of(name, value)
+            if not (is_dense and value in own):
+                self._others.append(name)
+            elif reader.checksums[self._sources.setdefault(value, source)] != reader.checksums[source]:
+                raise self._mismatch(f"{name!r} and {self._sources[value]!r} differ, but the model ties them")
+
+    @property
+    def paged_targets(self) -> list[PagedTensor]:
+        return [tensor for tensor in self._sources if isinstance(tensor, PagedTensor)]
+
+    def prepare(self, stream: Stream, allocate: Allocator) -> None:
+        self._reader.verify(self._sources.values())
+        values = self._reader.values((self._saved[name], allocate) for name in self._others)
+        self._state.update(zip(self._others, values, strict=True))
+        # A frozen weight that is still read in place from a pretrained model need not move to the swap space.
+        for tensor in self.paged_targets:
+            if not tensor.requires_grad and tensor._handle.block.origin is not None:
+                with contextlib.suppress(OffloadError):  # unreadable, so it is overwritten
+                    if stream.checksum(tensor) == self._reader.checksums[self._sources[tensor]]:
+                        del self._sources[tensor]
+
+    def apply(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.grad = None  # it belongs to other weights, and would be added to the next one
+        targets: dict[str, torch.Tensor] = {}
+        for tensor, source in self._sources.items():
+            targets.setdefault(source, tensor)
+        self._reader.read(targets)
+        for tensor, source in self._sources.items():
+            if tensor is not targets[source]:  # tied when saved, and not now
+                tensor.copy_(targets[source])
+        with _SkipCopiesToSelf():
+            self._model.load_state_dict(self._state, strict=False)  # for hooks and extra state
+
+    def _source_of(self, name: str, tensor: torch.Tensor) -> str:
+        check_storable(tensor, f"The model's {name}")
+        if (reference := reference_in(self._saved[name])) is None:
+            raise self._mismatch(f"its {name!r} is not a dense tensor")
+        layout = self._reader.layout(reference.name)
+        if (layout.shape, layout.dtype) != (tensor.shape, tensor.dtype):
+            raise self._mismatch(
+                f"its {name!r} is {layout.dtype} of shape {tuple(layout.shape)}, "
+                f"and the model's is {tensor.dtype} of shape {tuple(tensor.shape)}"
+            )
+        return reference.name
+
+    def _mismatch(self, reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint in {self._reader.path.parent} does not suit this model: {reason}. "
+            "Build the model as it was when it was saved."
+        )
+
+
+class _SkipCopiesToSelf(TorchFunctionMode):
+    """Each would take a paged weight from the disk and back."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.copy_ and len(args) == 2 and args[0] is args[1]:
+            return args[0]
+        return func(*args, **(kwargs or {}))
