@@ -1,7 +1,8 @@
 """Every use of torch's private API, each with its reason. Tested on the versions in the README."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -53,6 +54,32 @@ def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
     torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
 
 
+get_grad: Callable[[torch.Tensor], torch.Tensor | None] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[torch.Tensor, Any], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
+
+
+def prepend_post_accumulate_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """torch can only append, and calls the hooks in the order of their insertion."""
+    earlier = list(tensor._post_accumulate_grad_hooks or ())
+    tensor.register_post_accumulate_grad_hook(hook)
+    hooks = tensor._post_accumulate_grad_hooks
+    for key in earlier:
+        hooks[key] = hooks.pop(key)
+
+
+@contextlib.contextmanager
+def with_subclass_dispatch() -> Iterator[None]:
+    """Undo, for a while, a guard by which torch's native code has switched it off."""
+    key, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(key.Python, False), exclude(key.PythonTLSSnapshot, False):
+        yield
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether the tensor stands for many, as under `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or is_transform_active()
+
+
 def set_layout(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Give a wrapper the layout of another from inside an in-place op, where autograd has had its say."""
     storage = torch._C.TensorBase.untyped_storage(source)
@@ -101,9 +128,9 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def is_storage_in_use(storage: torch.UntypedStorage) -> bool:
-    """Whether any tensor refers to the storage. The one reference left is the Python object's."""
-    return torch._C._storage_Use_Count(storage._cdata) > 1
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors refer to the storage. One more reference is the Python object's."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
 def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -136,11 +163,17 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
 
     `op.decompose` prefers Python rewrites, whose rounding differs.
     """
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    key = torch._C.DispatchKey
-    if not has_kernel(op.name(), key.CompositeImplicitAutograd) or has_kernel(op.name(), key.CPU):
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) or has_own_kernel(op, "cpu"):
         return None
-    return lambda *args, **kwargs: op._op_dk(key.CompositeImplicitAutograd, *args, **kwargs)
+    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
+@functools.cache
+def has_own_kernel(op: Op, device_type: str) -> bool:
+    """Only the dispatcher knows which devices an op has a kernel for."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device_type))
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def without_torch_function() -> contextlib.AbstractContextManager[object]:

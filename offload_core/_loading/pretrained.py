@@ -39,6 +39,8 @@ _PLACEMENT_OPTIONS = (
 
 
 def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str, Any]) -> Any:
+    if str(options.get("device_map")) in ("auto", pager.device.type, str(pager.device)):
+        del options["device_map"]  # which is where the engine puts it
     for option in _PLACEMENT_OPTIONS:
         if options.pop(option, None) is not None:
             raise ConfigError(

@@ -15,19 +15,20 @@ from offload_core._paging.handle import Handle, Refusal
 from offload_core._tensor.paged import PagedTensor, absent_like, is_ordinary
 
 _EARLY_WEIGHT = (
-    "This weight was already updated during backward(), because of step_in_backward=True, and cannot be used "
-    "until optimizer.step(). Gradient accumulation, a second backward() and skipping a step need "
-    "step_in_backward=False."
+    "This weight, or its optimizer state, was already updated during backward(), because of "
+    "step_in_backward=True, and cannot be used until optimizer.step(). Gradient accumulation, a second "
+    "backward() and skipping a step need step_in_backward=False."
 )
 _SPENT_GRADIENT = (
     "This gradient was used up during backward(), because of step_in_backward=True. Clipping, loss scaling, "
-    "accumulation and anything else that reads gradients need step_in_backward=False."
+    "accumulation and anything else that reads gradients, as the transformers Trainer does, need "
+    "step_in_backward=False."
 )
 
 
 class EarlyUpdates:
     def __init__(self) -> None:
-        self._done: dict[torch.Tensor, tuple[Hyperparameters, Handle]] = {}
+        self._done: dict[torch.Tensor, tuple[Hyperparameters, list[Handle]]] = {}
         self._refusal = Refusal(_EARLY_WEIGHT, until_overwritten=False)
 
     def __contains__(self, weight: torch.Tensor) -> bool:
@@ -37,7 +38,7 @@ class EarlyUpdates:
         """Says whether it did. If not, the gradient stays for `step()`."""
         gradient, handle = weight.grad, weight._handle
         assert gradient is not None
-        if weight in self._done:
+        if weight in self._done and handle.pending is not None:  # else a checkpoint was loaded since
             raise OffloadError(_EARLY_WEIGHT)
         is_usable = (
             isinstance(gradient, PagedTensor) or is_ordinary(gradient)
@@ -49,17 +50,19 @@ class EarlyUpdates:
         with torch.no_grad(), interrupts_held:
             work = Update(weight, state, settings).commit()
             assert work is not None
-            self._done[weight] = settings, handle
+            handles = [handle, *(value._handle for value in state.values() if isinstance(value, PagedTensor))]
+            self._done[weight] = settings, handles
             weight.grad = absent_like(weight, Refusal(_SPENT_GRADIENT, until_overwritten=True))
             work.finish()
-            handle.pending = self._refusal
+            for updated in handles:
+                updated.pending = self._refusal
         handle.pager.heap.note_freed(gradient.nbytes)
         return True
 
     def finish(self, groups: list[dict[str, Any]]) -> None:
         """At `step()`: the weights are now what they should be, unless the loop has changed its mind."""
         done = dict(self._done)
-        self.forget()
+        self._lift_refusal()
         for group in groups:
             settings = Hyperparameters.of(group)
             for weight in group["params"]:
@@ -68,20 +71,21 @@ class EarlyUpdates:
                         "The learning rate, or another setting, changed between backward() and step(), but with "
                         "step_in_backward=True the update had been made. Change it before backward()."
                     )
-                if weight in done and not _is_spent(weight.grad):
+                if weight in done and not (_is_spent(weight.grad) and weight._handle is done[weight][1][0]):
                     raise OffloadError(
-                        "A gradient was cleared or replaced between backward() and step(), but with "
-                        "step_in_backward=True it had been applied. Use step_in_backward=False."
+                        "A gradient or a weight was replaced between backward() and step(), but with "
+                        "step_in_backward=True the update had been made. Use step_in_backward=False."
                     )
 
-    def forget(self) -> None:
-        for _, handle in self._done.values():
-            if handle.pending is self._refusal:
-                handle.pending = None
+    def _lift_refusal(self, instead: Refusal | None = None) -> None:
+        for _, handles in self._done.values():
+            for handle in handles:
+                if handle.pending is self._refusal:
+                    handle.pending = instead
         self._done.clear()
 
     def __del__(self) -> None:
-        self.forget()
+        self._lift_refusal(Refusal(_EARLY_WEIGHT, until_overwritten=True))
 
 
 def _is_spent(gradient: torch.Tensor | None) -> bool:

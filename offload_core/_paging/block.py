@@ -127,6 +127,7 @@ class Block:
         self.extent: Extent | None = None
         self.mapping: mmap.mmap | None = None
         self.rows_were_read = False
+        self.window: Window | None = None  # set only while all of it is in the host cache, in one piece
         self.pages = [Page(self, index) for index in range(-(-nbytes // page_bytes))]
         self.frame_bytes = sum(page.frame_bytes for page in self.pages)
 
@@ -164,6 +165,9 @@ class Window(NamedTuple):
 
     storage: torch.UntypedStorage
     shift: int
+
+    def __repr__(self) -> str:  # a storage prints every one of its bytes
+        return f"Window({self.storage.nbytes()} bytes on {self.storage.device}, shift={self.shift})"
 
     def bytes(self, start: int, stop: int) -> torch.Tensor:
         memory = torch.empty(0, dtype=torch.uint8, device=self.storage.device)

@@ -1,7 +1,6 @@
 """The host and device caches as one memory, with the prefetcher that feeds them."""
 
 import contextlib
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -9,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 import torch
 
 from accelerators import Accelerator
+from offload_core._errors import ConfigError
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import Access, Block, Content, Home, Span, Window
 from offload_core._paging.device import DeviceCache
@@ -38,20 +38,27 @@ class Caches:
         self.stats = Stats()
         self.blocks: dict[int, Block] = {}
         self.order = Order()
-        self.disk = Disk(accelerator.aio_handle().queue, swap, self.stats, checksums=checksums)
-        arena = Arena(host_bytes, functools.partial(_pinned_scratch, accelerator))
+        self._io_handle = accelerator.aio_handle()
+        if not hasattr(self._io_handle, "queue"):
+            raise ConfigError(
+                f"The aio_handle() of accelerator {accelerator.name!r} has no `queue`, which the engine does its "
+                "I/O through. Derive the handle from aio_kernels.aio_handle."
+            )
+        self.disk = Disk(self._io_handle.queue, swap, self.stats, checksums=checksums)
+        arena = Arena(host_bytes, accelerator.pinned_empty)
         self.host = HostCache(arena, self.disk, self.order, self.stats)
         self.device: DeviceCache | None = None
         if accelerator.device.type != "cpu":
             self.device = DeviceCache(accelerator, device_bytes, self.host, self.order, self.stats)
         self._prefetcher = Prefetcher(self.host, self.device, self.blocks)
         self._accelerator = accelerator
+        self._host_bytes = host_bytes
         self._exceeded_budgets: set[str] = set()
 
     @property
     def is_oversubscribed(self) -> bool:
         """Until this is true the host cache can hold everything, and nothing need be written."""
-        return self.stats.paged_bytes > self.host.arena.capacity
+        return self.stats.paged_bytes > self._host_bytes
 
     def add(self, block: Block) -> None:
         self.blocks[block.key] = block
@@ -226,7 +233,3 @@ class Caches:
                 *(format_size(nbytes), setting, format_size(capacity), setting),
             )
         return nbytes <= capacity
-
-
-def _pinned_scratch(accelerator: Accelerator, nbytes: int) -> torch.Tensor:
-    return accelerator.pin_memory(torch.empty(nbytes, dtype=torch.uint8, device="meta"), align_bytes=0)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from accelerators import Accelerator, Event, Stream
+from offload_core._errors import OffloadError
 from offload_core._paging.block import Access, Block, Content, Span, Window
 from offload_core._paging.eviction import EvictionOrder
 from offload_core._paging.host import HostCache
@@ -32,7 +33,6 @@ class Mirror:
         self.owner = owner  # the stream in whose order this memory is reused once it is freed
         self.upload: Event | None = None
         self.download: Event | None = None
-        self.compute: Event | None = None
         self.next_use_tick = 0
         self.pinned = False
 
@@ -44,6 +44,7 @@ class DeviceCache:
         self.capacity = capacity
         self.used_bytes = 0
         self._accelerator = accelerator
+        self._device = accelerator.device
         self._host = host
         self._order = order
         self._stats = stats
@@ -65,7 +66,7 @@ class DeviceCache:
     @contextlib.contextmanager
     def pin(self, spans: Sequence[Span], meanwhile: Callable[[], None]) -> Iterator[list[Window]]:
         """Mirror the spans for an op on the current stream. They may exceed the budget until it ends."""
-        compute = self._accelerator.current_stream()
+        compute = self._compute_stream()
         mirrors: list[Mirror] = []
         succeeded = False
         try:
@@ -81,7 +82,8 @@ class DeviceCache:
         finally:
             finished = compute.record()
             for span, mirror in zip(spans, mirrors, strict=False):
-                mirror.pinned, mirror.compute = False, finished
+                mirror.pinned = False
+                mirror.owner.wait(finished)  # in case the op ran on another stream
                 if span.access is not Access.READ and not succeeded:
                     self._drop(mirror)
             self._make_room(0)
@@ -97,7 +99,7 @@ class DeviceCache:
             return not any(page.request or page.download for page in span.pages)  # else: ask again later
         if not self._make_room(_ALIGNMENT + span.stop - span.start, sooner_than=tick):
             return False
-        mirror = self._new_mirror(span, self._accelerator.current_stream(), tick)
+        mirror = self._new_mirror(span, self._compute_stream(), tick)
         self._prefetched.add(mirror)
         with self._dropped_on_failure(mirror):
             for part in span.split():
@@ -116,6 +118,11 @@ class DeviceCache:
         self._release_departed(down_to_bytes=self.capacity // 4)
         self._make_room(0)
 
+    def hold_compute_for_stores(self) -> None:
+        """For when someone else still has the bytes that were given to `store`, and may write to them."""
+        if self._departing:
+            self._compute_stream().wait(self._departing[-1][1])
+
     def invalidate(self, span: Span, keep: Mirror | None = None) -> None:
         for mirror in list(self._mirrors.get(span.block, ())):
             if mirror is not keep and mirror.start < span.stop and span.start < mirror.stop:
@@ -131,6 +138,14 @@ class DeviceCache:
 
     def finish_downloads(self) -> None:
         self._release_departed(down_to_bytes=0)
+
+    def _compute_stream(self) -> Stream:
+        if self._accelerator.device != self._device:
+            raise OffloadError(
+                f"This engine computes on {self._device}, but this thread's current device is "
+                f"{self._accelerator.device}. Select {self._device} in each thread that uses the model."
+            )
+        return self._accelerator.current_stream()
 
     def _find(self, span: Span) -> Mirror | None:
         for mirror in self._mirrors.get(span.block, ()):
@@ -160,7 +175,7 @@ class DeviceCache:
         return mirror
 
     def _new_mirror(self, span: Span, owner: Stream, tick: int) -> Mirror:
-        mirror = Mirror(span, self._accelerator.device, owner)
+        mirror = Mirror(span, self._device, owner)
         # The memory may have been freed by an op that is still running.
         self._uploads.wait(owner.record())
         self._mirrors.setdefault(span.block, []).append(mirror)
@@ -194,7 +209,7 @@ class DeviceCache:
             mirror.download = self._downloads.record()
 
     def _download(self, span: Span, memory: torch.Tensor) -> None:
-        self._downloads.wait(self._accelerator.current_stream().record())
+        self._downloads.wait(self._compute_stream().record())
         for part in Span(span.block, span.start, span.stop, Access.OVERWRITE).split(self._host.batch_bytes):
             with self._host.pin([part]) as (window,):
                 source = memory[part.start - span.start : part.stop - span.start]
@@ -237,8 +252,6 @@ class DeviceCache:
             mirror.owner.wait(mirror.upload)
         if mirror.download is not None:
             mirror.owner.wait(mirror.download)
-        if mirror.compute is not None:
-            mirror.owner.wait(mirror.compute)
         if mirror in self._prefetched:
             self._prefetched.remove(mirror)
             self._stats.prefetch_discarded += 1

@@ -50,7 +50,11 @@ class HostCache:
                 meanwhile()
             for span in spans:
                 self._await(span)
-            yield [_window(span) for span in spans]
+            windows = [_window(span) for span in spans]
+            for span, window in zip(spans, windows, strict=True):
+                if span.access is Access.READ and len(span.pages) == len(span.block.pages):
+                    span.block.window = window
+            yield windows
             for span in spans:
                 if span.access is Access.OVERWRITE:
                     for page in span.pages:
@@ -143,6 +147,7 @@ class HostCache:
         """Take the page's frame without saving it."""
         if page.frame is None:
             return
+        page.block.window = None
         self.disk.abandon(page)
         _await_copies(page)
         if page in self.prefetched:
@@ -205,7 +210,7 @@ class HostCache:
         return True
 
     def _move(self, page: Page, frame: Frame) -> None:
-        previous = page.frame
+        previous, page.block.window = page.frame, None
         if previous is not None:
             self.disk.finish_quietly(page)
             _await_copies(page)

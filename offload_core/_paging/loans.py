@@ -15,7 +15,7 @@ from offload_core._paging.caches import Caches
 from offload_core._paging.disk import verify
 from offload_core._process import HeapTrimmer
 from offload_core._storage.mapping import MappingTrimmer, map_extent, uncache_extent
-from offload_core._torch_private import is_storage_in_use
+from offload_core._torch_private import storage_users
 
 
 class _Loan(ABC):
@@ -60,7 +60,7 @@ class _Adopted(_Loan):
         self._heap = heap
 
     def shared_storage(self) -> torch.UntypedStorage | None:
-        return self.storage if self.address_given or is_storage_in_use(self.storage) else None
+        return self.storage if self.address_given or storage_users(self.storage) else None
 
     def end(self, block: Block) -> None:
         self._caches.write("adopt", block, 0, Window(self.storage, 0).bytes(0, block.nbytes))

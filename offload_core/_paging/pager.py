@@ -55,7 +55,7 @@ class Pager:
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self.lock = threading.RLock()
-        self._busy = False
+        self.is_busy = False
         self._refusal: str | None = None
         # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
         self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
@@ -166,6 +166,12 @@ class Pager:
             self._quiet_for_mappings()
             self.heap.note_freed(memory.numel())
 
+    def protect_source(self) -> None:
+        """After `write`, if its tensor is on the device and may yet be written to."""
+        if self._caches.device is not None:
+            with self._exclusive():
+                self._caches.device.hold_compute_for_stores()
+
     def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Fill host byte tensors, each from the given byte on, moving no more than that."""
         with self._exclusive():
@@ -268,7 +274,7 @@ class Pager:
     def stats(self) -> Stats:
         with self.lock:
             caches = self._caches
-            if self.is_usable and not self._busy:
+            if self.is_usable and not self.is_busy:
                 self._reap()
                 for page in list(caches.disk.travelling):
                     caches.disk.is_idle(page)
@@ -302,17 +308,17 @@ class Pager:
         self.check_usable()  # before the lock, which a fork may have copied while it was held
         with self.lock, interrupts_held:
             self.check_usable()
-            if self._busy:
+            if self.is_busy:
                 raise OffloadError(
                     "A paged tensor was used in the middle of another op on this thread, probably from a "
                     "signal handler. Set a flag there, and act on it in the training loop."
                 )
             try:
-                self._busy = True
+                self.is_busy = True
                 self._reap()
                 yield
             finally:
-                self._busy = False
+                self.is_busy = False
 
     def _new_handle(
         self,

@@ -38,6 +38,12 @@ def _accesses(op: Op) -> dict[int | str, Access]:
     return accesses
 
 
+@functools.cache
+def _non_blocking_position(op: Op) -> int | None:
+    names = [argument.name for argument in _torch_private.schema(op).arguments]
+    return names.index("non_blocking") if "non_blocking" in names else None
+
+
 def op_name(op: Op) -> str:
     return str(op.overloadpacket.__name__)
 
@@ -46,6 +52,10 @@ class Call:
     """An op and its arguments, with the tensors among them listed so that others can stand in."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        # A copy that outlived the op would go on using cache memory.
+        if (position := _non_blocking_position(op)) is not None:
+            args = [False if index == position else value for index, value in enumerate(args)]
+            kwargs = {name: value for name, value in kwargs.items() if name != "non_blocking"}
         self.op, self.args, self.kwargs = op, args, kwargs
         self.tensors: list[torch.Tensor] = []
         self.accesses: list[Access] = []
@@ -89,7 +99,7 @@ def run(call: Call, tensors: Sequence[torch.Tensor] | None = None, *, on_host: b
     """Run the op with all of its operands, or of these stand-ins for them, in memory at once."""
     tensors = call.tensors if tensors is None else tensors
     with resident(call.op, tensors, call.accesses, on_host=on_host) as plain:
-        return _detach_from_cache(call.invoke(plain), plain, tensors)
+        return detach_from_cache(call.invoke(plain), plain, tensors)
 
 
 @contextlib.contextmanager
@@ -183,10 +193,10 @@ def _plain(tensor: torch.Tensor, windows: dict[Block, Window], on_host: bool) ->
     return plain_over(windows[tensor._handle.block], tensor)
 
 
-def _detach_from_cache(result: Any, plain: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> Any:
+def detach_from_cache(result: Any, plain: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> Any:
     """Cache memory is reused as soon as the op ends, so no result may refer to it."""
     if isinstance(result, list | tuple):
-        return type(result)([_detach_from_cache(item, plain, tensors) for item in result])
+        return type(result)([detach_from_cache(item, plain, tensors) for item in result])
     if not isinstance(result, torch.Tensor):
         return result
     pairs = list(zip(plain, tensors, strict=True))

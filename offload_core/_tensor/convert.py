@@ -62,13 +62,18 @@ def _place(pager: Pager, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, PagedTensor):
         if is_ordinary(tensor) and tensor.device != pager.device:
             _become(tensor, tensor.to(pager.device))
-    elif tensor._is_param and is_worth_paging(pager, tensor):
-        tensor._handle.block.kind = Kind.PARAMETERS
-        if tensor.device != pager.device or isinstance(tensor, LargeTensor) != is_large(pager, tensor):
-            _become(tensor, wrap(tensor._handle, tensor, pager.device))
-        page_gradient_of(tensor)
-    elif tensor._handle.block.kind is not Kind.PARAMETERS:
+        return
+    block = tensor._handle.block
+    is_loaded_buffer = not tensor._is_param and block.origin is not None
+    if block.kind is not Kind.PARAMETERS and (is_loaded_buffer or not is_worth_paging(pager, tensor)):
         _become(tensor, plain_copy(tensor, pager.device))
+        return
+    is_misclassed = tensor._is_param and isinstance(tensor, LargeTensor) != is_large(pager, tensor)
+    if is_misclassed or tensor.device != pager.device:
+        _become(tensor, wrap(tensor._handle, tensor, pager.device))
+    if tensor._is_param:
+        block.kind = Kind.PARAMETERS
+        page_gradient_of(tensor)
 
 
 def _overlapping(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 
 from offload_core._tensor.call import Call, op_name, run
-from offload_core._tensor.paged import PagedTensor, is_worth_paging, meta_like, new_paged
+from offload_core._tensor.elementwise import is_function_of_weights
+from offload_core._tensor.paged import (
+    PagedTensor,
+    is_ordinary,
+    is_worth_paging,
+    meta_like,
+    new_paged,
+    paged_copy,
+    plain_copy,
+)
 
 
 def from_layout(call: Call) -> Any:
@@ -15,6 +24,38 @@ def from_layout(call: Call) -> Any:
         return run(call)
     device = call.kwargs.get("device") or template.device
     return call.op(meta_like(template), *call.args[1:], **{**call.kwargs, "device": device})
+
+
+def random_like(call: Call) -> Any:
+    result, template = from_layout(call), call.paged[0]
+    return _paged_if_like(result, call, template)
+
+
+def any_other(call: Call) -> Any:
+    """The rule of last resort. A weight that is computed from weights, as by `weight_norm`, stays paged."""
+    result, lead = run(call), max(call.paged, key=torch.Tensor.numel)
+    if call.written or not lead._handle.pager.is_oversubscribed or not is_function_of_weights(call, lead):
+        return result
+    if isinstance(result, tuple):
+        return tuple(_paged_if_like(item, call, lead) for item in result)
+    return _paged_if_like(result, call, lead)
+
+
+def keeps_operands(call: Call) -> Any:
+    """An op that returns an object, like a packed weight, may have kept a tensor inside it."""
+    return call.invoke([plain_copy(t) if isinstance(t, PagedTensor) else t for t in call.tensors])
+
+
+def _paged_if_like(result: Any, call: Call, lead: PagedTensor) -> Any:
+    pager = lead._handle.pager
+    is_plain = isinstance(result, torch.Tensor) and is_ordinary(result)
+    if (
+        is_plain
+        and (result.shape, result.device) == (lead.shape, lead.device)
+        and is_worth_paging(pager, result)
+    ):
+        return paged_copy(pager, result, lead.device, lineage=(call.op, lead._handle.block.key))
+    return result
 
 
 def filled_like(call: Call) -> Any:

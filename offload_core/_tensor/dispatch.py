@@ -10,7 +10,7 @@ from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
 from offload_core._interrupts import interrupts_held
 from offload_core._paging.block import Access
-from offload_core._tensor import clipping, creation, elementwise, matmul, reductions, rows, views
+from offload_core._tensor import clipping, creation, elementwise, matmul, reductions, rows, shortcut, views
 from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.layout import broadcasts_to
 from offload_core._tensor.paged import PagedTensor
@@ -19,14 +19,14 @@ from offload_core._torch_private import Op
 Rule = Callable[[Call], Any]
 
 _NAMED_RULES: dict[Rule, str] = {
-    views.alias: "alias detach lift_fresh",
     views.view: "_unsafe_view unsafe_split unsafe_split_with_sizes",  # views, though their schemas deny it
     views.view_in_place: "resize_ resize_as_",
     views.set_: "set_",
     views.is_set_to: "is_set_to",
     creation.copy: "_to_copy clone",
     creation.filled_like: "empty_like full_like ones_like zeros_like",
-    creation.from_layout: "new_empty new_empty_strided new_full new_ones new_zeros rand_like randint_like randn_like",
+    creation.from_layout: "new_empty new_empty_strided new_full new_ones new_zeros",
+    creation.random_like: "rand_like randint_like randn_like",
     creation.join: "cat stack",
     elementwise.elementwise: "copy_ fill_ masked_fill_",
     elementwise.index_put_: "index_put_",
@@ -51,6 +51,11 @@ _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "c10d_functional"}
 
 
 def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    rule, has_shortcut = _plan_for(op)
+    if rule is views.view and isinstance(args[0], PagedTensor):
+        return views.of(op, args, kwargs)
+    if has_shortcut and (result := shortcut.read(op, args, kwargs)) is not shortcut.NOT_TAKEN:
+        return result
     call = Call(op, args, kwargs)
     for tensor in call.tensors:
         if isinstance(tensor, PagedTensor):
@@ -58,19 +63,32 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return NotImplemented  # another subclass unwraps itself first, and the op comes back here
     with interrupts_held:
-        return _rule_for(op)(call)
+        return rule(call)
 
 
 @functools.cache
+def _plan_for(op: Op) -> tuple[Rule, bool]:
+    rule = _rule_for(op)
+    return rule, rule in (
+        run,
+        creation.any_other,
+        matmul.product,
+        rows.look_up,
+        reductions.reduce,
+    ) and shortcut.suits(op)
+
+
 def _rule_for(op: Op) -> Rule:
     name, schema = op_name(op), _torch_private.schema(op)
     if op.namespace in _COLLECTIVE_NAMESPACES:
         return _refuse_collective
     # Without autograd, as in inference mode, these arrive whole, and may return views.
     if (composite := _torch_private.composite_kernel(op)) is not None:
-        return lambda call: composite(*call.args, **call.kwargs)
+        return functools.partial(_decompose, composite)
     if any(argument.is_out for argument in schema.arguments):
         return _into_outputs
+    if any(isinstance(result.type, torch.ClassType) for result in schema.returns):
+        return creation.keeps_operands
     if op.namespace != "aten":
         return run
     if name in _RULE_BY_NAME:
@@ -85,7 +103,13 @@ def _rule_for(op: Op) -> Rule:
         return elementwise.elementwise
     if name.startswith("_foreach_") and _has_elementwise_form(name.removeprefix("_foreach_").rstrip("_")):
         return elementwise.for_each
-    return reductions.reduce if name in reductions.NAMES else run
+    return reductions.reduce if name in reductions.NAMES else creation.any_other
+
+
+def _decompose(composite: Callable[..., Any], call: Call) -> Any:
+    if _torch_private.has_own_kernel(call.op, call.paged[0].device.type):
+        return run(call)
+    return composite(*call.args, **call.kwargs)
 
 
 def _is_elementwise(op: Op) -> bool:

@@ -9,7 +9,13 @@ from offload_core import _torch_private
 from offload_core._paging.block import Access
 from offload_core._paging.handle import Refusal
 from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
-from offload_core._tensor.layout import broadcasts_to, byte_range, have_same_layout, is_dense
+from offload_core._tensor.layout import (
+    broadcasts_to,
+    byte_range,
+    distinct_elements,
+    have_same_layout,
+    is_dense,
+)
 from offload_core._tensor.paged import (
     PagedTensor,
     is_whole_block,
@@ -33,17 +39,24 @@ def elementwise(call: Call) -> Any:
         return run(call)
     if written:
         return _in_place(call, lead, written)
-    # A function of weights alone is as large as they are. With an activation in it, it is an activation.
-    others = [tensor for tensor in call.tensors if not isinstance(tensor, PagedTensor)]
-    if (
-        is_dense(lead)
-        and is_worth_paging(lead._handle.pager, lead)
-        and all(t.numel() < lead.numel() for t in others)
-    ):
+    if is_function_of_weights(call, lead):
         return _out_of_place(call, lead, paged_result=True, on_host=_prefers_host(call))
     if footprint(call.tensors) <= budget_of(lead):
         return run(call)
     return _out_of_place(call, lead, paged_result=False, on_host=False)
+
+
+def is_function_of_weights(call: Call, lead: PagedTensor) -> bool:
+    """Then a result of the lead's shape is paged, as they are. With an activation in it, it is an activation."""
+    others = [tensor for tensor in call.tensors if not isinstance(tensor, PagedTensor)]
+    return (
+        lead.numel() > 1
+        and is_dense(lead)
+        and is_worth_paging(lead._handle.pager, lead)
+        and all(
+            tensor.layout is torch.strided and distinct_elements(tensor) < lead.numel() for tensor in others
+        )
+    )
 
 
 def zero_(call: Call) -> Any:
@@ -100,7 +113,7 @@ def one_at_a_time(call: Call, rule: Any = run) -> Any:
         results.append(rule(entry) if entry.paged else entry.invoke(entry.tensors))
     # torch counts these writes in the kernel, which saw only stand-ins.
     torch.autograd.graph.increment_version([t for t in call.written if isinstance(t, PagedTensor)])
-    return None if results[0] is None else [result[0] for result in results]
+    return [result[0] for result in results] if _torch_private.schema(call.op).returns else None
 
 
 def _entry(value: Any, name: str, index: int) -> Any:

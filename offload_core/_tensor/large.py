@@ -92,7 +92,11 @@ class _Linear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         for_inputs = upstream.mm(weight) if ctx.needs_input_grad[0] else None
         # A second derivative needs a graph, and saved-tensor hooks may have made the weight plain.
-        if torch.is_grad_enabled() or not isinstance(weight, PagedTensor):
+        if (
+            torch.is_grad_enabled()
+            or _torch_private.is_batched(upstream)
+            or not isinstance(weight, PagedTensor)
+        ):
             for_weight = upstream.t().mm(inputs)
         else:
             for_weight = _zero_gradient(weight, "linear")
@@ -126,7 +130,7 @@ class _Embedding(torch.autograd.Function):
         padding, by_frequency = ctx.options.get("padding_idx"), bool(ctx.options.get("scale_grad_by_freq"))
         padding = -1 if padding is None else padding % row_count
         sum_by_row = torch.ops.aten.embedding_dense_backward
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or _torch_private.is_batched(upstream):
             return None, sum_by_row(upstream, indices, row_count, padding, by_frequency), None
         rows, positions = indices.long().unique(return_inverse=True)
         sums = sum_by_row(upstream, positions, len(rows), -1, by_frequency)

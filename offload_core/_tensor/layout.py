@@ -1,5 +1,7 @@
 """Arithmetic on shapes and strides."""
 
+import math
+
 import torch
 
 CPU = torch.device("cpu")
@@ -15,6 +17,11 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
         )
     start = int(tensor.storage_offset()) * tensor.itemsize
     return start, start + elements * tensor.itemsize
+
+
+def distinct_elements(tensor: torch.Tensor) -> int:
+    """Unlike `numel`, this does not count the repeats of an expanded tensor."""
+    return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -65,6 +65,21 @@ class PagedTensor(torch.Tensor):
         if self._handle.block.kind is Kind.OTHER:
             self._handle.block.kind = kind
 
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return _torch_private.get_grad(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        is_plain = isinstance(value, torch.Tensor) and is_ordinary(value) and not value.requires_grad
+        if value is not None and is_plain and self._handle.pager.is_usable:
+            value = adopt(self._handle.pager, value, Kind.GRADIENTS)  # it may be a view of the user's buffer
+        _torch_private.set_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
     def requires_grad_(self, mode: bool = True) -> torch.Tensor:
         super().requires_grad_(mode)
         if self.is_leaf:
@@ -90,6 +105,14 @@ class PagedTensor(torch.Tensor):
     @untraced
     def tolist(self) -> Any:
         return plain_copy(self, torch.device("cpu")).tolist()
+
+    def apply_(self, function: Callable[..., Any]) -> torch.Tensor:
+        return self.copy_(plain_copy(self).apply_(function))
+
+    def __float__(self) -> float:
+        # `torch.tensor([paged[0]])` calls this with subclass dispatch switched off.
+        with _torch_private.with_subclass_dispatch():
+            return super().__float__()
 
     def is_shared(self) -> bool:
         return False
@@ -215,12 +238,15 @@ def paged_copy(
     *,
     kind: Kind = Kind.OTHER,
     lineage: Hashable | None = None,
+    protect_source: bool = True,
 ) -> PagedTensor:
     plain = plain.detach().resolve_conj().resolve_neg()
     if not is_dense(plain):
         plain = plain.clone()
     paged = new_paged(pager, plain, device, kind=kind, lineage=lineage)
     pager.write(note_use(pager, "fill"), paged._handle.block, flat_bytes(plain))
+    if protect_source and not plain.is_cpu:
+        pager.protect_source()
     return paged
 
 
@@ -249,7 +275,8 @@ def adopt(pager: Pager, plain: torch.Tensor, kind: Kind) -> PagedTensor:
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor is just strided bytes, with no behaviour of its own that paging would lose."""
     return (
-        tensor.layout is torch.strided
+        not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
         and not (
             tensor.is_meta
             or tensor.is_nested
@@ -277,7 +304,7 @@ def page_gradient_of(tensor: PagedTensor) -> None:
     if tensor._pages_gradient or not (tensor.is_floating_point() or tensor.is_complex()):
         return
     required, tensor.requires_grad = tensor.requires_grad, True  # torch takes the hook only then
-    tensor.register_post_accumulate_grad_hook(_page_gradient)
+    _torch_private.prepend_post_accumulate_hook(tensor, _page_gradient)  # so that others see the paged one
     tensor.requires_grad, tensor._pages_gradient = required, True
 
 
@@ -296,9 +323,12 @@ def _page_gradient(parameter: torch.Tensor) -> None:
     if isinstance(gradient, PagedTensor):
         gradient._handle.block.kind = Kind.GRADIENTS
     elif is_ordinary(gradient) and not gradient.requires_grad and gradient.numel():
-        lineage = ("gradient", handle.block.key)
-        paged = paged_copy(handle.pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage)
-        if handle.pager.takes_norms and is_dense(gradient):
+        pager, lineage = handle.pager, ("gradient", handle.block.key)
+        # Nobody else has seen this gradient, so compute need not wait for its copy.
+        paged = paged_copy(
+            pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage, protect_source=False
+        )
+        if pager.takes_norms and is_dense(gradient):
             paged._handle.norm = torch.linalg.vector_norm(gradient)
         parameter.grad = paged
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from offload_core._errors import UnsupportedError
 from offload_core._paging.pager import Pager
-from offload_core._torch_private import after_backward, in_backward
+from offload_core._torch_private import after_backward, in_backward, is_transform_active
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,8 +71,12 @@ class _ForwardHook:
     @untraced
     def __call__(self, *_: object) -> None:
         pager = self._pager()
-        if pager is None or not pager.is_usable or in_backward():
+        if pager is None or not pager.is_usable or in_backward() or is_transform_active():
             return
+        if self._begins and torch.jit.is_tracing():
+            raise UnsupportedError(
+                "torch.jit.trace would keep the addresses of paged weights, which move. Trace a plain copy."
+            )
         label = ("forward", self._module_id, torch.is_grad_enabled())
         if self._begins:
             pager.begin_pass(label)

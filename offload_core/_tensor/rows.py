@@ -9,6 +9,8 @@ from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
 from offload_core._tensor.layout import CPU
 from offload_core._tensor.paged import PagedTensor, plain_copy
 
+_MAX_MODE = 2
+
 
 def look_up(call: Call) -> Any:
     table, name = call.args[0], op_name(call.op)
@@ -37,7 +39,10 @@ def _names_rows(call: Call) -> bool:
         return False
     if name == "index_select" and call.args[1] not in (0, -table.dim()):
         return False
-    if name.startswith("_embedding_bag") and call.argument("padding_idx") != -1:
+    # Padding names a row, and so does one result of mode "max".
+    if name.startswith("_embedding_bag") and (
+        call.argument("padding_idx") != -1 or call.argument("mode") == _MAX_MODE
+    ):
         return False
     return call.tensors[1].dtype in (torch.int32, torch.int64) and call.tensors[1].numel() > 0
 

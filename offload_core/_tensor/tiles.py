@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from offload_core._sizes import MIB
+from offload_core._tensor import views
 from offload_core._tensor.call import budget_of, footprint
 from offload_core._tensor.layout import have_same_layout, is_dense, outermost_dim
 from offload_core._tensor.paged import PagedTensor
@@ -62,6 +63,10 @@ def cuts(lead: PagedTensor, tensors: Sequence[torch.Tensor], *, on_host: bool) -
 def _run_of(start: int, length: int, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 1:
         return tensor.view(1) if tensor.dim() > 1 else tensor  # 0 dimensions promote differently from 1
+    if isinstance(tensor, PagedTensor):  # the same, without the trip through the dispatcher
+        layout = ([length], [1], int(tensor.storage_offset()) + start)
+        tile: torch.Tensor = views.of(torch.ops.aten.as_strided.default, (tensor, *layout), {})
+        return tile
     return tensor.as_strided((length,), (1,), int(tensor.storage_offset()) + start)
 
 

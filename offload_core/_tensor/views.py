@@ -1,5 +1,7 @@
 """Ops that change how bytes are seen, and move none."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,20 +11,35 @@ from offload_core._errors import UnsupportedError
 from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.layout import byte_range
 from offload_core._tensor.paged import PagedTensor, adopt, meta_like, plain_alias, view_of
+from offload_core._torch_private import Op
 
-
-def alias(call: Call) -> PagedTensor:
-    return view_of(call.args[0], call.args[0])
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.lift_fresh.default)
 
 
 def view(call: Call) -> Any:
-    base = call.args[0]
-    if not isinstance(base, PagedTensor):
-        return run(call)
-    layouts = call.op(meta_like(base), *call.args[1:], **call.kwargs)
+    """For a view of a plain tensor that has a paged one among its other arguments. The rest go to `of`."""
+    return run(call)
+
+
+def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    base, *rest = args
+    base._handle.pager.check_usable()
+    if op in _ALIASES:
+        return view_of(base, base)
+    if kwargs or base.is_complex() or base.is_neg() or not all(type(value) in (int, list) for value in rest):
+        layouts = op(meta_like(base), *rest, **kwargs)
+    else:
+        geometry = base.dtype, base._handle.block.nbytes, base.shape, base.stride(), base.storage_offset()
+        layouts = _layouts(op, geometry, *[tuple(value) if type(value) is list else value for value in rest])
     if isinstance(layouts, torch.Tensor):
         return view_of(base, layouts)
     return [view_of(base, layout) for layout in layouts]
+
+
+@functools.lru_cache(maxsize=4096)
+def _layouts(op: Op, geometry: tuple[Any, ...], *args: Any) -> Any:
+    dtype, nbytes, *layout = geometry
+    return op(torch.empty(nbytes // dtype.itemsize, dtype=dtype, device="meta").as_strided(*layout), *args)
 
 
 def view_in_place(call: Call) -> torch.Tensor:

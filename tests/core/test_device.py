@@ -11,7 +11,7 @@ import torch
 import accelerators
 import offload_core
 from offload_core._paging.block import Access
-from offload_core._tensor.call import resident
+from offload_core._tensor.call import Call, resident
 from tests.core.support import (
     KIB,
     MIB,
@@ -157,6 +157,7 @@ def exercise_every_wait(folder):
         regression_loss(model[:2], 0)
         engine.offload_states(device="cpu")
         read_on_another_stream(engine, sim)
+        write_to_what_is_being_paged(engine)
     sim.synchronize()
 
 
@@ -173,6 +174,14 @@ def read_on_another_stream(engine, sim):
     del held
     engine.offload_states(device="cpu")
     assert_same(result.view(torch.float32), torch.ones(64 * 64))
+
+
+def write_to_what_is_being_paged(engine):
+    layer = torch.nn.Linear(64, 64, bias=False).to(engine.device)
+    alias, expected = layer.weight.detach(), plain(layer.weight)
+    engine.offload(layer)
+    alias.zero_()
+    assert_same(layer.weight, expected)
 
 
 def fails_without(site, folder):
@@ -205,3 +214,12 @@ def test_a_prefetch_never_mirrors_bytes_that_are_being_written(any_engine):
     engine = any_engine("8MiB")
     tensor, ones = paged(engine, torch.zeros(64, 64)), torch.ones(64).to(engine.device)
     assert [(tensor.add_(1) @ ones)[0].item() for _ in range(4)] == [64, 128, 192, 256]
+
+
+def test_a_copy_never_outlives_its_pin():
+    tensor, copy_ = torch.ones(3), torch.ops.aten.copy_.default
+    assert Call(copy_, (tensor, tensor, True), {}).argument("non_blocking") is False
+    assert (
+        Call(torch.ops.aten._to_copy.default, (tensor,), {"non_blocking": True}).argument("non_blocking")
+        is False
+    )

@@ -147,7 +147,7 @@ def test_what_is_missing_or_unsuitable_is_named(engine, folder, tmp_path):
     with pytest.raises(offload_core.LoadError, match="Pass a model_class"):
         engine.from_pretrained(folder, transformers.AutoModelForSeq2SeqLM)
     with pytest.raises(offload_core.ConfigError, match="device_map"):
-        engine.from_pretrained(folder, device_map="auto")
+        engine.from_pretrained(folder, device_map={"": "disk"})
     (folder / "model.safetensors").unlink()
     with pytest.raises(offload_core.LoadError, match="Found no weights"):
         engine.from_pretrained(folder)

@@ -439,3 +439,26 @@ def test_distinct_parameters_that_share_bytes_go_on_sharing(cpu_engine):
     holder = cpu_engine().offload(nn.ParameterList([shared, shared[64:].t()]))
     holder[1].data.fill_(1)
     assert is_paged(holder[0]) and holder[0].sum() == 64 * 128
+
+
+def test_lazy_modules_are_paged_once_they_have_weights(cpu_engine):
+    engine = cpu_engine()
+    model = engine.offload(nn.Sequential(nn.LazyLinear(128), nn.Linear(128, 128)))
+    model(torch.ones(64))
+    assert all(is_paged(parameter) for parameter in engine.offload(model).parameters())
+
+
+def test_python_numbers_in_and_out(cpu_engine):
+    tensor = paged(cpu_engine(), torch.arange(4.0)).apply_(lambda number: 2 * number)
+    assert torch.tensor([tensor[1], tensor[3]]).tolist() == [2, 6]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_would_keep_an_address_gets_a_copy_or_an_error(cpu_engine):
+    engine = cpu_engine()
+    reference, model = twins(engine, mlp(2))
+    packed = [torch.ao.quantization.quantize_dynamic(network) for network in (model, reference)]
+    engine.release()
+    assert_same(*(network(torch.ones(2, 128)) for network in packed))
+    with pytest.raises(offload_core.UnsupportedError, match="Trace a plain copy"):
+        torch.jit.trace(model, torch.ones(128))

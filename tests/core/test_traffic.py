@@ -200,6 +200,11 @@ CANNOT = {
     "drop the gradients": lambda model, optimizer, loss: (optimizer.zero_grad(), optimizer.step()),
     "late rate": lambda model, optimizer, loss: (optimizer.param_groups[0].update(lr=1), optimizer.step()),
     "never zero": lambda model, optimizer, loss: (optimizer.step(), regression_loss(model, 0).backward()),
+    "read the state": lambda model, optimizer, loss: plain(optimizer.state_dict()["state"]),
+    "replace a weight": lambda model, optimizer, loss: (
+        setattr(first(model), "data", torch.ones(128, 128)),
+        optimizer.step(),
+    ),
     "save": lambda model, optimizer, loss: plain(model.state_dict()),
 }
 

@@ -332,3 +332,53 @@ def test_plain_host_offload_costs_no_disk_traffic(any_engine, caplog):
         assert_trains_alike(engine, mlp(8), clip=1)
     stats = engine.stats()
     assert (stats.bytes_read, stats.bytes_written, stats.swap_bytes) == (0, 0, 0) and not caplog.records
+
+
+def test_list_ops_on_a_mix_of_paged_and_plain_gradients(cpu_engine):
+    results = []
+    for model in twins(cpu_engine(min_paged_bytes="4KiB"), mlp()):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        train(model, optimizer, steps=1)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        results.append(outcome(model, optimizer))
+    assert_same(*results)
+
+
+def test_gradients_assigned_from_a_flat_buffer_stay_in_it(any_engine):
+    buffers = []
+    for model in twins(any_engine(), mlp(2)):
+        torch.manual_seed(1)
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        buffers.append(flat := torch.zeros(sum(sizes), device=model[0][0].weight.device))
+        for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+            parameter.grad = part.view(parameter.shape)
+        for step in range(2):
+            flat.mul_(0.5)
+            regression_loss(model, step).backward()
+    assert_same(*buffers)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(cpu_engine, mode):
+    def loss_of(model, step):
+        return model(torch.randint(500, (3, 4))).square().sum()
+
+    assert_trains_alike(cpu_engine(), nn.EmbeddingBag(500, 64, mode=mode), loss_of)
+
+
+def test_function_transforms(cpu_engine):
+    reference, model = twins(cpu_engine(), mlp(6))
+    for _ in range(3):
+        x = torch.randn(128)
+        assert_same(*(torch.func.grad(lambda x, m=m: m(x).sum())(x) for m in (model, reference)))
+
+
+def test_what_is_computed_from_weights_alone_is_paged(cpu_engine):
+    model, seen = cpu_engine().offload(mlp(6)), []
+    layer = model[0][0]
+    layer.weight.register_hook(lambda gradient: seen.append(is_paged(gradient)))
+    layer.weight.square().sum().backward()
+    assert seen == [True] and is_paged(layer.weight + torch.randn_like(layer.weight))
+    assert is_paged(nn.utils.parametrizations.weight_norm(layer).weight)
