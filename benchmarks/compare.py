@@ -43,11 +43,12 @@ class Workload:
     variants: dict = field(default_factory=dict)  # more runs of ours: name to Engine options
 
 
+WITH_CHECKSUMS = {"ours with checksums": {"checksums": True}}
 WORKLOADS = {
     "gpt2 step_in_backward": Workload("gpt2", 128, 256, step_in_backward=True),
-    "gpt2 clipping": Workload("gpt2", 128, 256, clip=True),
+    "gpt2 clipping": Workload("gpt2", 128, 256, clip=True, variants=WITH_CHECKSUMS),
     "llama step_in_backward": Workload("llama", 256, 512, step_in_backward=True),
-    "llama clipping": Workload("llama", 256, 512, clip=True),
+    "llama clipping": Workload("llama", 256, 512, clip=True, variants=WITH_CHECKSUMS),
     "gpt2 generation": Workload("gpt2", 8, 128, ("deepspeed", "accelerate"), generate=True),
     "gpt2 clipping, all fits": Workload("gpt2", 128, 4096, (), clip=True),
     "gpt2 generation, all fits": Workload("gpt2", 8, 4096, (), generate=True),
@@ -152,7 +153,9 @@ def show(title, summary):
         )
     if summary["floor"]:
         floor, rate = summary["floor"], summary["disk_gb_per_second"]
-        print(f"\nFloor {floor:.2f} s at {rate:.1f} GB/s; ours is {rows['ours']['seconds'] / floor:.2f} times that.")
+        print(
+            f"\nFloor {floor:.2f} s at {rate:.1f} GB/s; ours is {rows['ours']['seconds'] / floor:.2f} times that."
+        )
     sys.stdout.flush()
 
 

@@ -51,6 +51,7 @@ class Engine:
         device_memory: The size of the device cache. The default is a quarter of the device's free memory.
         min_paged_bytes: Smaller parameters stay plain tensors.
         accelerator: A backend's name, or an instance. The default is `accelerators.get_accelerator()`.
+        checksums: Whether to check all that comes back from the swap space, and raise if it is damaged.
     """
 
     def __init__(
@@ -60,6 +61,8 @@ class Engine:
         device_memory: Size | None = None,
         min_paged_bytes: Size = 64 * KIB,
         accelerator: str | Accelerator | None = None,
+        *,
+        checksums: bool = False,
     ) -> None:
         try:
             self._accelerator = resolve_accelerator(accelerator)
@@ -70,6 +73,7 @@ class Engine:
             device_bytes=_budget(device_memory, "device_memory", self._accelerator),
             min_paged_bytes=parse_size(min_paged_bytes, "min_paged_bytes"),
             reserve_always=nvme_path is not None,
+            checksums=checksums,
         )
         self._pager = Pager(self._accelerator, SwapSpace(_folders(nvme_path)), settings)
         self._stop_watching = watch_optimizers(self._pager)

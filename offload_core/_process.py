@@ -1,5 +1,6 @@
 """The process's own memory, as the kernel and the C library see it."""
 
+import contextlib
 import ctypes
 import mmap
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from offload_core._sizes import KIB, MIB
 libc = ctypes.CDLL(None, use_errno=True)
 
 _HEAP_CHECK_BYTES = 16 * MIB
-_HEAP_SLACK_BYTES = 96 * MIB
+_HEAP_SLACK_BYTES = 64 * MIB
 
 
 class Resident(NamedTuple):
@@ -29,6 +30,14 @@ def peak_resident_bytes() -> int:
         return next(int(line.split()[1]) * KIB for line in status if line.startswith(b"VmHWM"))
 
 
+def fresh_zeros(nbytes: int, *, huge_pages: bool) -> mmap.mmap:
+    """Memory that costs nothing until written, and then takes a page fault every 2 MiB or every 4 KiB."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
 def trim_heap() -> None:
     """Hand freed heap memory back to the system. Only glibc needs, or has, this."""
     if hasattr(libc, "malloc_trim"):
@@ -44,14 +53,18 @@ def drop_mapped_pages(address: int, nbytes: int) -> None:
 class HeapTrimmer:
     """Stops glibc from hoarding the plain tensors that were paged and freed, gradients above all.
 
-    Trimmed memory must be faulted in again, so it trims only once the process has really grown.
+    Trimmed memory must be faulted in again, so it trims only when the process outgrows the most
+    that it has really needed.
     """
 
     def __init__(self) -> None:
         self._unchecked_bytes = 0
         self._baseline_bytes = 0
 
-    def note_freed(self, nbytes: int) -> None:
+    def reset(self) -> None:
+        self._baseline_bytes = 0
+
+    def note_turnover(self, nbytes: int) -> None:
         self._unchecked_bytes += nbytes
         if self._unchecked_bytes < _HEAP_CHECK_BYTES:
             return
@@ -59,6 +72,4 @@ class HeapTrimmer:
         now = resident().anonymous_bytes
         if now > self._baseline_bytes + _HEAP_SLACK_BYTES:
             trim_heap()
-            self._baseline_bytes = resident().anonymous_bytes
-        else:
-            self._baseline_bytes = min(self._baseline_bytes, now)
+            self._baseline_bytes = max(self._baseline_bytes, resident().anonymous_bytes)

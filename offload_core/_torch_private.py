@@ -123,6 +123,11 @@ def is_symbolic_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Indices and values. The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     """Unlike its address, this tells storages apart even if they overlap or are empty."""
     return int(storage._cdata)

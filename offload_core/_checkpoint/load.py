@@ -17,7 +17,7 @@ from offload_core._checkpoint.optimizer import OptimizerLoad
 from offload_core._checkpoint.reader import Reader
 from offload_core._checkpoint.stream import Stream
 from offload_core._checkpoint.values import TensorReference
-from offload_core._errors import CheckpointError, OffloadError
+from offload_core._errors import CheckpointError, OffloadError, StorageError
 from offload_core._paging.handle import Refusal
 from offload_core._paging.pager import Pager
 from offload_core._tensor.layout import CPU
@@ -34,7 +34,8 @@ def load(
     optimizer: torch.optim.Optimizer | None,
 ) -> Any:
     model = unwrapped(model)
-    pager.finish_pending()
+    with contextlib.suppress(StorageError):  # loading is the way out of a damaged swap space
+        pager.finish_pending()
     pager.settle()
     allocate = functools.partial(_as_it_was, pager)
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as resources:
@@ -55,7 +56,8 @@ def load(
         targets = model_load.paged_targets
         pager.reserve({tensor._handle.block for tensor in targets if tensor._handle.pager is pager}, 0)
         with _all_or_refused(targets):
-            pager.forget_failures()
+            for tensor in targets:
+                tensor._handle.abandon_pending()
             model_load.apply()
             if optimizer_load is not None:
                 optimizer_load.apply(allocate)

@@ -81,8 +81,6 @@ class OptimizerLoad:
 
     def apply(self, allocate: Allocator) -> None:
         inner = _innermost(self._optimizer)
-        if isinstance(inner, AdamW) and inner._early is not None:
-            inner._early.forget()  # the step that a backward pass began is given up
         if self._state_dict is None:
             self._optimizer.state.clear()
             self._state_dict = self._read(allocate)

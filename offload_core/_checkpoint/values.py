@@ -13,6 +13,7 @@ import torch
 from offload_core._checkpoint.header import DTYPE_NAMES
 from offload_core._errors import CheckpointError
 from offload_core._tensor.paged import PagedTensor, is_ordinary
+from offload_core._torch_private import sparse_parts
 
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _MAX_DEPTH = 64
@@ -74,7 +75,7 @@ class Encoder:
     def _encode_tensor(self, tensor: torch.Tensor, where: str, name: str) -> Any:
         if tensor.layout is torch.sparse_coo:  # SGD's momentum, for a sparse embedding
             # Not coalesced first, which would change the order of later sums.
-            parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+            parts = [*sparse_parts(tensor), list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self.encode(parts, where, name)}
         check_storable(tensor, where)
         if id(tensor) not in self._names:

@@ -145,6 +145,8 @@ class AdamW(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
+        if self._early is not None:
+            self._early.give_up()
 
     def _prepare_updates(self) -> list[Update]:
         updates = []

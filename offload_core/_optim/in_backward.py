@@ -56,7 +56,7 @@ class EarlyUpdates:
             work.finish()
             for updated in handles:
                 updated.pending = self._refusal
-        handle.pager.heap.note_freed(gradient.nbytes)
+        handle.pager.heap.note_turnover(gradient.nbytes)
         return True
 
     def finish(self, groups: list[dict[str, Any]]) -> None:
@@ -84,8 +84,11 @@ class EarlyUpdates:
                     handle.pending = instead
         self._done.clear()
 
-    def __del__(self) -> None:
+    def give_up(self) -> None:
+        """The step that a backward pass began will never end. What it changed must be loaded again."""
         self._lift_refusal(Refusal(_EARLY_WEIGHT, until_overwritten=True))
+
+    __del__ = give_up
 
 
 def _is_spent(gradient: torch.Tensor | None) -> bool:

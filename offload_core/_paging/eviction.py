@@ -10,7 +10,7 @@ from sortedcontainers import SortedList
 from offload_core._paging.arena import Frame
 from offload_core._paging.block import Page
 
-_RUNS_COMPARED = 6
+_RUNS_COMPARED = 4
 
 T = TypeVar("T")
 

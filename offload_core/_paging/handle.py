@@ -25,6 +25,9 @@ class Pending(ABC):
     def can_resolve(self) -> bool:
         """False if `resolve` is bound to raise."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """One of the blocks is replaced without this having been resolved, so it never can be."""
+
     @abstractmethod
     def is_moot_once_overwritten(self) -> bool:
         """Whether replacing every byte of the block leaves nothing to resolve."""
@@ -73,6 +76,12 @@ class Handle:
             else:
                 pending.resolve(self)
         self.norm = None
+
+    def abandon_pending(self) -> None:
+        """For one who restores the block from a checkpoint, whatever state it is in."""
+        if self.pending is not None:
+            self.pending.abandon()
+            self.pending = None
 
     def __del__(self) -> None:
         # This can run in the middle of anything, so it only leaves a note.

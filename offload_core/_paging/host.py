@@ -113,7 +113,7 @@ class HostCache:
             if wanted <= 0:
                 break
             wanted -= page.frame_bytes
-            if self._is_at_rest(page) and page.content is Content.DIRTY:  # in this order: asking may clean it
+            if page.content is Content.DIRTY and page.request is None and self._is_at_rest(page):
                 with contextlib.suppress(StorageError):  # evicting the page will raise it
                     self.disk.start_write(page, Priority.BACKGROUND)
 
@@ -253,9 +253,12 @@ class HostCache:
                 page.content = Content.DIRTY
 
     def _is_at_rest(self, page: Page) -> bool:
-        if page.pinned or not self.disk.is_idle(page):
-            return False
-        return all(event is None or event.done() for event in (page.upload, page.download))
+        return not (
+            page.pinned
+            or (page.request is not None and not self.disk.is_idle(page))
+            or (page.upload is not None and not page.upload.done())
+            or (page.download is not None and not page.download.done())
+        )
 
     @staticmethod
     def _set_pinned(spans: Iterable[Span], pinned: bool) -> None:

@@ -64,7 +64,7 @@ class _Adopted(_Loan):
 
     def end(self, block: Block) -> None:
         self._caches.write("adopt", block, 0, Window(self.storage, 0).bytes(0, block.nbytes))
-        self._heap.note_freed(block.nbytes)
+        self._heap.note_turnover(block.nbytes)
 
 
 class Loans:

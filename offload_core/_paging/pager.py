@@ -37,7 +37,7 @@ class Settings:
     min_paged_bytes: int
     # Whether blocks get their swap space at birth even while they all fit the host cache.
     reserve_always: bool
-    checksums: bool = True
+    checksums: bool
 
 
 class Pager:
@@ -99,14 +99,6 @@ class Pager:
                 "state is not one that training passed through. Load a checkpoint."
             )
 
-    def forget_failures(self) -> None:
-        """For one who is about to overwrite the training state."""
-        self.open_steps.clear()
-        for handle in list(self._handles):
-            is_refused = handle.pending is not None and not handle.pending.can_resolve()
-            if is_refused and handle.block.kind is not Kind.GRADIENTS:
-                handle.pending = None
-
     def new_block(
         self,
         nbytes: int,
@@ -158,13 +150,15 @@ class Pager:
                     for span, storage in zip(spans, lent, strict=True)
                 ]
             self._quiet_for_mappings()
+            if self.is_oversubscribed:
+                self.heap.note_turnover(sum(span.frame_bytes for span in cached))
 
     def write(self, label: Hashable, block: Block, memory: torch.Tensor) -> None:
         """Fill a new block from a byte tensor."""
         with self._exclusive():
             self._caches.write(label, block, 0, memory)
             self._quiet_for_mappings()
-            self.heap.note_freed(memory.numel())
+            self.heap.note_turnover(memory.numel())
 
     def protect_source(self) -> None:
         """After `write`, if its tensor is on the device and may yet be written to."""
@@ -373,6 +367,7 @@ class Pager:
         self._accelerator.synchronize()
         self._accelerator.empty_cache()
         trim_heap()
+        self.heap.reset()
 
     def _disown(self) -> None:
         self._tear_down.detach()

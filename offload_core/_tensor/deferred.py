@@ -111,6 +111,9 @@ class Deferred(_TileWork):
             handle.pager is self.pager and not self.pager.is_lent(handle.block) for handle in self._set_aside
         )
 
+    def abandon(self) -> None:
+        self._is_torn, self._tensors, self._set_aside = True, [], {}
+
     def finish(self) -> None:
         self.resolve(self._lead)
 

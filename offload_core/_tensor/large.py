@@ -1,7 +1,8 @@
-"""Weights so large that even their gradient must never be whole in memory: embeddings and heads.
+"""Cheap memory for the gradients of the largest weights: embeddings and heads.
 
 Autograd computes a weight's gradient from activations alone, so no op on a paged tensor takes
-part. These two layers get a backward function that writes the gradient straight into pages.
+part. These two layers get a backward function that writes it straight into pages, if it must
+never be whole in memory, or else into memory that takes fewer page faults than a fresh tensor.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,18 +14,25 @@ from torch.nn import functional
 from offload_core import _torch_private
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
+from offload_core._process import fresh_zeros
 from offload_core._sizes import MIB
 from offload_core._tensor.matmul import row_tiles
 from offload_core._tensor.paged import PagedTensor, new_paged
 from offload_core._tensor.passes import untraced
 
-# Between these, a weight is large if it exceeds the host budget.
-_NEVER_LARGE_BYTES, _ALWAYS_LARGE_BYTES = 16 * MIB, 256 * MIB
+# Between these, a gradient is paged from birth if it exceeds the host budget.
+_NEVER_PAGED_BYTES, _ALWAYS_PAGED_BYTES = 16 * MIB, 256 * MIB
+# glibc maps anything larger afresh, each time.
+_HEAP_LIMIT_BYTES = 32 * MIB
 
 
 def is_large(pager: Pager, weight: torch.Tensor) -> bool:
-    limit = max(_NEVER_LARGE_BYTES, min(pager.settings.host_bytes, _ALWAYS_LARGE_BYTES))
-    return weight.dim() == 2 and weight.nbytes > limit
+    is_mapped_afresh = pager.device.type == "cpu" and weight.nbytes > _HEAP_LIMIT_BYTES
+    return weight.dim() == 2 and (is_mapped_afresh or _is_never_whole(pager, weight))
+
+
+def _is_never_whole(pager: Pager, weight: torch.Tensor) -> bool:
+    return weight.nbytes > max(_NEVER_PAGED_BYTES, min(pager.settings.host_bytes, _ALWAYS_PAGED_BYTES))
 
 
 class LargeTensor(PagedTensor):
@@ -59,8 +67,14 @@ def _wants_paged_gradient(weight: torch.Tensor) -> bool:
     )
 
 
-def _zero_gradient(weight: PagedTensor, role: str) -> PagedTensor:
+def _zero_gradient(weight: PagedTensor, role: str) -> torch.Tensor:
     handle = weight._handle
+    if weight.is_cpu and not _is_never_whole(handle.pager, weight):
+        memory = fresh_zeros(
+            weight.nbytes, huge_pages=role == "linear"
+        )  # an embedding's has few rows written
+        # Not a view, which autograd would not add to in place.
+        return torch.frombuffer(memory, dtype=weight.dtype).resize_(weight.shape)
     return new_paged(
         handle.pager, weight, weight.device, kind=Kind.GRADIENTS, lineage=(role, handle.block.key)
     )
@@ -98,10 +112,11 @@ class _Linear(torch.autograd.Function):
             or not isinstance(weight, PagedTensor)
         ):
             for_weight = upstream.t().mm(inputs)
-        else:
-            for_weight = _zero_gradient(weight, "linear")
+        elif isinstance(for_weight := _zero_gradient(weight, "linear"), PagedTensor):
             for _, start, length in row_tiles(for_weight):
                 for_weight[start : start + length] = upstream[:, start : start + length].t().mm(inputs)
+        else:
+            torch.mm(upstream.t(), inputs, out=for_weight)
         return for_inputs, for_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
 
 
@@ -135,7 +150,9 @@ class _Embedding(torch.autograd.Function):
         rows, positions = indices.long().unique(return_inverse=True)
         sums = sum_by_row(upstream, positions, len(rows), -1, by_frequency)
         gradient = _zero_gradient(ctx.weight, "embedding")
-        for _, start, length in row_tiles(gradient):
+        for _, start, length in (
+            row_tiles(gradient) if isinstance(gradient, PagedTensor) else [(0, 0, row_count)]
+        ):
             inside = (rows >= start) & (rows < start + length) & (rows != padding)
             if inside.any():
                 gradient[start : start + length].index_copy_(0, rows[inside] - start, sums[inside])

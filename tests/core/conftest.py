@@ -51,7 +51,8 @@ def any_engine(request, cpu_engine):
 
     def make(host_memory="256KiB", **options):
         return cpu_engine(
-            host_memory, **{"accelerator": request.param, "device_memory": host_memory, **options}
+            host_memory,
+            **{"accelerator": request.param, "checksums": True, "device_memory": host_memory, **options},
         )
 
     return make

@@ -81,7 +81,7 @@ def test_training_goes_on_after_a_full_disk_is_cleared(cpu_engine):
     "use", [torch.sum, lambda t: t[torch.tensor([0])], lambda t: t.numpy()], ids=["op", "lookup", "mapping"]
 )
 def test_one_flipped_bit_in_the_swap_file_is_caught(cpu_engine, use):
-    engine = cpu_engine("1MiB")
+    engine = cpu_engine("1MiB", checksums=True)
     tensor = paged(engine, torch.ones(300, 300))
     engine.release()
     file, offset, _ = tensor._handle.block.extent.slots[0]
@@ -161,7 +161,10 @@ def test_three_hundred_schedules_of_faults(cpu_engine):
             errno=dice.choice([errno.EIO, errno.ENOSPC]),
         )
         backend = Corrupting(dice, dice.choice([0, 0.01, 0.05]))
-        with inject(faults), cpu_engine("64KiB", min_paged_bytes=4096, accelerator=backend) as engine:
+        with (
+            inject(faults),
+            cpu_engine("64KiB", min_paged_bytes=4096, accelerator=backend, checksums=True) as engine,
+        ):
             try:
                 assert_same(loop(engine.offload(fresh_model()), build, clip), expected[clip])
                 endings.append("same")
@@ -276,3 +279,23 @@ def test_two_thousand_steps_are_flat(cpu_engine):
         readings.append((kernel_figure("status", "VmRSS"), held))
     assert engine.stats().bytes_written > 20 * MIB
     assert readings[3][1] == readings[1][1] and readings[3][0] - readings[1][0] < 2 * MIB
+
+
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_a_checkpoint_mends_a_damaged_swap_space_as_far_as_it_is_loaded(cpu_engine, tmp_path, with_optimizer):
+    engine = cpu_engine(checksums=True)
+    reference, model = twins(engine, mlp(6))
+    theirs, ours = torch.optim.AdamW(reference.parameters()), adamw(model.parameters())
+    train(reference, theirs), train(model, ours)
+    engine.save_checkpoint(tmp_path / "checkpoint", model=model, optimizer=ours)
+    engine.release()
+    regression_loss(model, 0).backward()
+    ours.step()
+    file, offset, _ = ours.state[model[3][0].weight]["exp_avg"]._handle.block.extent.slots[0]
+    os.pwrite(file.fileno(), b"damage", offset)
+    engine.load_checkpoint(tmp_path / "checkpoint", model=model, optimizer=ours if with_optimizer else None)
+    if with_optimizer:
+        assert_same(train(model, ours), train(reference, theirs))
+    else:
+        with pytest.raises(offload_core.OffloadError, match="Load a checkpoint"):
+            train(model, ours)
