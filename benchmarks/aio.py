@@ -3,13 +3,13 @@
 Set-up, once. DeepSpeed gets its own environment, and compiles for a few minutes on first use:
 
     apt-get install fio libaio-dev
-    python3 -m venv /tmp/peer-venv
-    /tmp/peer-venv/bin/pip install torch==2.13.0 numpy ninja setuptools
-    /tmp/peer-venv/bin/pip install deepspeed==0.20.3
+    python3 -m venv peer-venv
+    peer-venv/bin/pip install torch==2.13.0 numpy ninja setuptools
+    peer-venv/bin/pip install deepspeed==0.20.3
 
 Then, on a quiet machine with 10 GiB of free memory and a lock limit above 1 GiB:
 
-    python benchmarks/aio.py --folder /mnt/nvme --peer-python /tmp/peer-venv/bin/python
+    python benchmarks/aio.py --folder /mnt/nvme --peer-python peer-venv/bin/python
 
 Each library runs in a process of its own, and makes the same `aio_handle` calls. All tools use the same
 files, which exist and are fully written before the clock starts. Ours runs with its defaults; each peer runs

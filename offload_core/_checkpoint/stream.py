@@ -45,9 +45,10 @@ class Stream:
         share = round_up(budget_bytes // _BATCHES_PER_BUDGET, ALIGNMENT)
         self._batch_bytes = min(max(share, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
         # A batch starts and ends anywhere, and a transfer on whole blocks.
-        layout = torch.empty(_BUFFERS, self._batch_bytes + 2 * ALIGNMENT, dtype=torch.uint8, device="meta")
-        self._buffers = list(accelerator.pin_memory(layout, align_bytes=0))
-        self._queue = accelerator.aio_handle().queue
+        memory = accelerator.pinned_empty(_BUFFERS * (self._batch_bytes + 2 * ALIGNMENT))
+        self._buffers = list(memory.view(_BUFFERS, -1))
+        self._io_handle = accelerator.aio_handle()
+        self._queue = self._io_handle.queue
 
     def close(self) -> None:
         self._queue.close()

@@ -40,6 +40,7 @@ class AdamW(torch.optim.Optimizer):
 
     # Not pickled, like the hooks that it goes with.
     _early: EarlyUpdates | None = None
+    _is_built = True
 
     def __init__(
         self,
@@ -81,12 +82,16 @@ class AdamW(torch.optim.Optimizer):
             "decoupled_weight_decay": True,
         }
         self._early = EarlyUpdates() if step_in_backward else None
+        self._is_built = False
         super().__init__(params, defaults)
+        self._is_built = True
+        self._reserve_swap_space()  # once for all the groups, of which there may be thousands
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            self._reserve_swap_space()
+            if self._is_built:
+                self._reserve_swap_space()
         except BaseException:
             self.param_groups.pop()
             raise

@@ -73,7 +73,7 @@ class _ForwardHook:
         pager = self._pager()
         if pager is None or not pager.is_usable or in_backward() or is_transform_active():
             return
-        if self._begins and torch.jit.is_tracing():
+        if self._begins and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise UnsupportedError(
                 "torch.jit.trace would keep the addresses of paged weights, which move. Trace a plain copy."
             )
