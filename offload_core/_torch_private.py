@@ -83,13 +83,8 @@ def is_batched(tensor: torch.Tensor) -> bool:
 def set_layout(tensor: torch.Tensor, source: torch.Tensor) -> None:
     """Give a wrapper the layout of another from inside an in-place op, where autograd has had its say."""
     storage = torch._C.TensorBase.untyped_storage(source)
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        torch._C._IncludeDispatchKeyGuard(
-            torch._C.DispatchKey.Meta
-        ),  # only its kernel takes a storage with no memory
-    ):
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)  # only this kernel takes a storage with no memory
         torch.ops.aten.set_.source_Storage_storage_offset(
             tensor, storage, source.storage_offset(), source.shape, source.stride()
         )
