@@ -4,7 +4,7 @@ import contextlib
 import enum
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ Folder = str | os.PathLike[str]
 Size = int | float | str
 
 _MIN_BUDGET_BYTES = 64 * KIB
+_IO_SETTINGS = ("block_size", "queue_depth", "intra_op_parallelism")
 _KINDS = {kind.value: kind for kind in Kind} | {
     # DeepSpeed's names.
     "lp_params": Kind.PARAMETERS,
@@ -52,6 +53,7 @@ class Engine:
         min_paged_bytes: Smaller parameters stay plain tensors.
         accelerator: A backend's name, or an instance. The default is `accelerators.get_accelerator()`.
         checksums: Whether to check all that comes back from the swap space, and raise if it is damaged.
+        io: Arguments for the backend's `aio_handle`, as `offload tune` prints them.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Engine:
         accelerator: str | Accelerator | None = None,
         *,
         checksums: bool = False,
+        io: Mapping[str, int] | None = None,
     ) -> None:
         try:
             self._accelerator = resolve_accelerator(accelerator)
@@ -74,6 +77,7 @@ class Engine:
             min_paged_bytes=parse_size(min_paged_bytes, "min_paged_bytes"),
             reserve_always=nvme_path is not None,
             checksums=checksums,
+            io=_io_settings(io),
         )
         self._pager = Pager(self._accelerator, SwapSpace(_folders(nvme_path)), settings)
         self._stop_watching = watch_optimizers(self._pager)
@@ -192,6 +196,14 @@ def _budget(size: Size | None, setting: str, place: Accelerator) -> int:
             f"{format_size(_MIN_BUDGET_BYTES)}. A bare number counts bytes; add a unit, as in '512MiB'."
         )
     return nbytes - nbytes % ALIGNMENT
+
+
+def _io_settings(io: Mapping[str, int] | None) -> dict[str, int]:
+    if io is None:
+        return {}
+    if not isinstance(io, Mapping) or not all(name in _IO_SETTINGS for name in io):
+        raise ConfigError(f"io={io!r} must be a dict with some of the keys {', '.join(_IO_SETTINGS)}.")
+    return dict(io)
 
 
 def _folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -32,13 +32,17 @@ class Caches:
         swap: SwapSpace,
         host_bytes: int,
         device_bytes: int,
+        io: Mapping[str, int],
         *,
         checksums: bool,
     ) -> None:
         self.stats = Stats()
         self.blocks: dict[int, Block] = {}
         self.order = Order()
-        self._io_handle = accelerator.aio_handle()
+        try:
+            self._io_handle = accelerator.aio_handle(**io)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The I/O settings cannot be used: {error}") from error
         if not hasattr(self._io_handle, "queue"):
             raise ConfigError(
                 f"The aio_handle() of accelerator {accelerator.name!r} has no `queue`, which the engine does its "

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -38,6 +38,7 @@ class Settings:
     # Whether blocks get their swap space at birth even while they all fit the host cache.
     reserve_always: bool
     checksums: bool
+    io: Mapping[str, int]
 
 
 class Pager:
@@ -49,7 +50,12 @@ class Pager:
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
         self._accelerator = accelerator
         self._caches = Caches(
-            accelerator, swap, settings.host_bytes, settings.device_bytes, checksums=settings.checksums
+            accelerator,
+            swap,
+            settings.host_bytes,
+            settings.device_bytes,
+            settings.io,
+            checksums=settings.checksums,
         )
         self._loans = Loans(self._caches, self.heap)
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
