@@ -41,6 +41,8 @@ class AdamW(torch.optim.Optimizer):
     # Not pickled, like the hooks that it goes with.
     _early: EarlyUpdates | None = None
     _is_built = True
+    # For a caller that unscales or clips: `step()` takes every gradient as multiplied by this.
+    _gradient_factor = 1.0
 
     def __init__(
         self,
@@ -156,7 +158,7 @@ class AdamW(torch.optim.Optimizer):
     def _prepare_updates(self) -> list[Update]:
         updates = []
         for group in self.param_groups:
-            settings = Hyperparameters.of(group)
+            settings = Hyperparameters.of(group, self._gradient_factor)
             for weight in group["params"]:
                 if weight.grad is None or (self._early is not None and weight in self._early):
                     continue

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.optim.adamw import adamw
+from torch.optim.adam import adam
 
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind
@@ -31,9 +31,11 @@ class Hyperparameters:
     maximize: bool
     amsgrad: bool
     fused: bool
+    decoupled_weight_decay: bool
+    gradient_factor: float  # applied in the state's dtype, where a half-precision gradient cannot underflow
 
     @classmethod
-    def of(cls, group: dict[str, Any]) -> "Hyperparameters":
+    def of(cls, group: dict[str, Any], gradient_factor: float = 1.0) -> "Hyperparameters":
         return cls(
             lr=float(group["lr"]),
             beta1=float(group["betas"][0]),
@@ -43,6 +45,8 @@ class Hyperparameters:
             maximize=group["maximize"],
             amsgrad=group["amsgrad"],
             fused=group["fused"] is not False,
+            decoupled_weight_decay=group.get("decoupled_weight_decay", True),
+            gradient_factor=gradient_factor,
         )
 
 
@@ -146,11 +150,14 @@ def _apply(
 ) -> None:
     average, square, *peak = moments
     options = dict(vars(settings))
+    if (factor := options.pop("gradient_factor")) != 1:
+        gradient = gradient * factor
     # The fused kernel walks memory in order, whatever the strides say.
     is_flat = is_dense(weight) and all(have_same_layout(tensor, weight) for tensor in (gradient, *moments))
     if options.pop("fused") and is_flat and not weight.is_complex():
-        _torch_private.fused_adamw(
-            [weight], [gradient], [average], [square], peak, [step.to(weight.device)], **options
+        kernel = (
+            _torch_private.fused_adamw if options.pop("decoupled_weight_decay") else _torch_private.fused_adam
         )
+        kernel([weight], [gradient], [average], [square], peak, [step.to(weight.device)], **options)
     else:
-        adamw([weight], [gradient], [average], [square], peak, [step - 1], foreach=False, **options)
+        adam([weight], [gradient], [average], [square], peak, [step - 1], foreach=False, **options)
