@@ -1,0 +1,103 @@
+"""DeepSpeed's layout around our checkpoints: a folder for each tag, and a file that names the latest."""
+
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from offload_core._checkpoint import manifest
+from offload_core._errors import CheckpointError, ConfigError
+from offload_core.deepspeed._config_file import shown
+
+logger = logging.getLogger(__name__)
+
+Folder = str | os.PathLike[str]
+
+_LATEST = "latest"
+_MAX_TAG_BYTES = 4096
+
+
+def root_folder(folder: Folder) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ConfigError(f"{shown(folder)} is not a folder for checkpoints.")
+    return Path(os.path.expanduser(folder))
+
+
+def tag_folder(root: Path, tag: str) -> Path:
+    parts = Path(tag).parts
+    if (
+        not parts
+        or parts[0] in (_LATEST, "/")
+        or ".." in parts
+        or not tag.isprintable()
+        or tag != tag.strip()
+    ):
+        raise CheckpointError(
+            f"{shown(tag)} cannot be a checkpoint's tag in {root}. A tag names a folder inside it, other "
+            f"than {_LATEST!r}, such as 'global_step100'. Leave out tag= for the latest."
+        )
+    return root / tag
+
+
+def write_latest(root: Path, tag: str) -> None:
+    with replacing(root / _LATEST) as file:
+        file.write(tag.encode())
+
+
+def find(root: Path, tag: str | None) -> Path | None:
+    """The folder to load, or None if nothing has been saved yet."""
+    if tag is None and (tag := _read_latest(root)) is None:
+        _refuse_deepspeeds(root, root.parent)
+        if (root / manifest.NAME).exists():
+            raise CheckpointError(f"{root} is one checkpoint. Pass its parent, and tag={root.name!r}.")
+        logger.warning("There is no %r file in %s, so no checkpoint was loaded.", _LATEST, root)
+        return None
+    folder = tag_folder(root, tag)
+    _refuse_deepspeeds(folder, root)
+    return folder
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The old file stays until the new one is whole and on disk."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error}. Free some space, or save elsewhere.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _read_latest(root: Path) -> str | None:
+    try:
+        with (root / _LATEST).open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(_MAX_TAG_BYTES).strip()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot read {root / _LATEST}: {error.strerror}. Give the folder that save_checkpoint() was given."
+        ) from error
+
+
+def _refuse_deepspeeds(folder: Path, root: Path) -> None:
+    if os.path.exists(folder / manifest.NAME) or not os.path.isdir(folder):
+        return
+    if any(folder.glob("*_model_states.pt")) or any(folder.glob("*_optim_states.pt")):
+        raise CheckpointError(
+            f"The checkpoint in {folder} was written by DeepSpeed, whose format is not read here. To bring its "
+            f"weights over, go to {root} where DeepSpeed is installed, and run `python zero_to_fp32.py . weights` "
+            "(with --tag for one that is not the latest). Then call "
+            "model.load_state_dict(torch.load('weights/pytorch_model.bin')). From ZeRO stage 0, load the "
+            "'module' entry of mp_rank_00_model_states.pt instead. The optimizer's state starts afresh."
+        )

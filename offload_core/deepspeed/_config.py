@@ -1,0 +1,182 @@
+"""A DeepSpeed config, checked against the table of keys."""
+
+import difflib
+import functools
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pydantic
+import torch
+
+from offload_core._errors import ConfigError
+from offload_core.deepspeed._config_file import is_comment, read_config_file, shown
+from offload_core.deepspeed._keys import DTYPE_NAMES, OLD_SWITCHES, OTHER_NAMES, ROWS, SECTIONS, Treatment
+from offload_core.deepspeed._values import AUTO, literal, word
+
+logger = logging.getLogger(__name__)
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_reported_keys: set[str] = set()
+
+
+class Batch(NamedTuple):
+    micro_size: int
+    accumulation_steps: int
+
+
+class Config:
+    """Values by dotted key. An "auto" that matters raises when it is read, so an unused one does no harm."""
+
+    def __init__(self, source: ConfigSource) -> None:
+        if isinstance(source, str | os.PathLike):
+            self.content: Mapping[str, Any] = read_config_file(os.fspath(source))
+            self._name = f"the DeepSpeed config {os.fspath(source)!r}"
+        elif isinstance(source, Mapping):
+            self.content, self._name = source, "the DeepSpeed config"
+        else:
+            raise ConfigError(f"A DeepSpeed config is a dict or the path of a file, not {shown(source)}.")
+        self.given: dict[str, Any] = {}
+        self._spellings: dict[str, str] = {}
+        for key, spelling, value in self._entries(self.content, "", ""):
+            self._take(key, spelling, value)
+        self._report_keys_without_effect()
+
+    def __getitem__(self, key: str) -> Any:
+        row = ROWS[_row_key(key)]
+        value = self.given.get(key, row.default)
+        if not self.is_auto(key):
+            return value
+        if row.auto_is_default:
+            return row.default
+        raise self._unresolved(key)
+
+    def is_auto(self, key: str) -> bool:
+        return isinstance(value := self.given.get(key), str) and value == AUTO
+
+    def arguments(self, section: str) -> dict[str, Any]:
+        """What the section gives to a constructor."""
+        keys = [key for key in self.given if key.startswith(f"{section}.")]
+        values = {key: self[key] for key in keys if ROWS[_row_key(key)].treatment is Treatment.HONOURED}
+        return {key.removeprefix(f"{section}."): value for key, value in values.items() if value is not None}
+
+    def error(self, key: str, problem: str) -> ConfigError:
+        return ConfigError(f"In {self._name}, {shown(self._spellings.get(key, key))} {problem}")
+
+    @property
+    def half_dtype(self) -> torch.dtype | None:
+        """What the parameters are cast to, if anything."""
+        if self["bf16.enabled"] and self["fp16.enabled"]:
+            raise self.error("fp16.enabled", "and 'bf16.enabled' are both true. Keep one.")
+        dtype = torch.bfloat16 if self["bf16.enabled"] else torch.float16 if self["fp16.enabled"] else None
+        if self.dtype("data_types.param_dtype") not in (None, dtype or torch.float32):
+            raise self.error("data_types.param_dtype", "disagrees with 'bf16' and 'fp16'. Remove it.")
+        return dtype
+
+    def dtype(self, key: str) -> torch.dtype | None:
+        return getattr(torch, DTYPE_NAMES[self[key]]) if self[key] else None
+
+    def batch(self, world_size: int, *, is_training: bool) -> Batch:
+        total_key, micro_key, steps_key = _BATCH_KEYS
+        total, micro, steps = (None if self.is_auto(key) else self[key] for key in _BATCH_KEYS)
+        if is_training and steps is None and not (total and micro):
+            for key in (steps_key, micro_key) if total else (steps_key,):
+                if self.is_auto(key):
+                    raise self._unresolved(key)
+        steps = steps or (total // (micro * world_size) if total and micro else 1)
+        micro = micro or (total // (steps * world_size) if total else 1)
+        if total not in (None, micro * steps * world_size):
+            raise self.error(
+                total_key,
+                f"is {total}, but must be {micro_key} ({micro or 1}) times {steps_key} ({steps or 1}) times "
+                f"the number of ranks ({world_size}). Change one of them, or leave it out.",
+            )
+        return Batch(micro, steps)
+
+    def _entries(self, section: Mapping[str, Any], prefix: str, typed: str) -> Iterator[tuple[str, str, Any]]:
+        """Each value's key in the table, its key as the user spelt it, and the value."""
+        for name, value in section.items():
+            spelling, key = f"{typed}{name}", OTHER_NAMES.get(f"{prefix}{name}", f"{prefix}{name}")
+            if is_comment(str(name)):
+                continue
+            if key in SECTIONS and isinstance(value, Mapping):
+                yield from self._entries(value, f"{key}.", f"{spelling}.")
+            elif key in OLD_SWITCHES and (switch := _as_switch(value)) is not None:
+                new_key, meaning = OLD_SWITCHES[key]
+                if switch:
+                    yield new_key, spelling, meaning
+            elif key in SECTIONS or key in OLD_SWITCHES:
+                if literal(value) is not None:
+                    wanted = "a section in braces" if key in SECTIONS else "true or false"
+                    raise self.error(spelling, f"is {shown(value)}, but must be {wanted}.")
+            elif _row_key(key) in ROWS:
+                yield key, spelling, value
+            else:
+                raise self.error(spelling, f"is not a known key. {_advice_for_unknown(key)}")
+
+    def _take(self, key: str, spelling: str, value: Any) -> None:
+        row = ROWS[_row_key(key)]
+        earlier_spelling, self._spellings[key] = self._spellings.get(key), spelling
+        if literal(value) is None:  # no device, folder or optimizer, so as good as absent
+            return
+        if row.treatment is Treatment.REFUSED and not _asks_for_nothing(value, row.default):
+            raise self.error(key, f"is not supported. {row.note} Remove the key.")
+        if row.treatment is Treatment.HONOURED:
+            value = AUTO if word(value) == AUTO else self._validated(key, value)
+            if self.given.get(key, value) != value:
+                raise self.error(key, f"contradicts {shown(earlier_spelling)}. Keep one.")
+        self.given[key] = value
+
+    def _validated(self, key: str, value: Any) -> Any:
+        try:
+            return _validator(_row_key(key)).validate_python(value)
+        except pydantic.ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise self.error(key, f"cannot be {shown(value)}: {reason[0].lower()}{reason[1:]}.") from None
+
+    def _unresolved(self, key: str) -> ConfigError:
+        return self.error(
+            key,
+            'is "auto", and no default is safe. Write its value, or pass the config through '
+            "offload_core.deepspeed.resolve_auto(config, training_arguments).",
+        )
+
+    def _report_keys_without_effect(self) -> None:
+        keys = [key for key in self.given if ROWS[_row_key(key)].treatment is Treatment.NO_EFFECT]
+        if new := [key for key in keys if key not in _reported_keys]:
+            _reported_keys.update(new)
+            names = ", ".join(self._spellings[key] for key in new)
+            logger.warning("In %s, these keys have no effect here: %s.", self._name, names)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    by_lower_case = {each.lower(): each for each in known}
+    return by_lower_case[difflib.get_close_matches(name.lower()[:200], by_lower_case, n=1, cutoff=0)[0]]
+
+
+def _advice_for_unknown(key: str) -> str:
+    known = [each for each in (*ROWS, *sorted(SECTIONS), *OTHER_NAMES) if not each.endswith("*")]
+    misplaced = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"The nearest is {nearest(key, misplaced or known)!r}. Start a key of your own with an underscore."
+
+
+def _row_key(key: str) -> str:
+    return key if key in ROWS else f"{key.rpartition('.')[0]}.*"
+
+
+@functools.cache
+def _validator(row_key: str) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(ROWS[row_key].kind)
+
+
+def _as_switch(value: Any) -> bool | None:
+    return bool(value) if isinstance(value := literal(value), int) and value in (0, 1) else None
+
+
+def _asks_for_nothing(value: Any, harmless: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _as_switch(value.get("enabled")) is False or word(value.get("enabled")) == AUTO
+    return word(literal(value)) in (harmless, AUTO, [])

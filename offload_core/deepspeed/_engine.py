@@ -1,0 +1,386 @@
+"""What `initialize` returns: DeepSpeed's training loop over an `Engine`."""
+
+import contextlib
+import dataclasses
+import enum
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from offload_core._errors import CheckpointError, ConfigError, OffloadError, UnsupportedError
+from offload_core.deepspeed import _checkpoints, comm
+from offload_core.deepspeed._accumulation import Accumulation
+from offload_core.deepspeed._config import Config
+from offload_core.deepspeed._keys import ZERO
+from offload_core.deepspeed._loss_scale import LossScale, LossScaleState
+from offload_core.deepspeed._optimizers import optimizer_from, scheduler_from
+from offload_core.deepspeed._paging import Placement, place
+from offload_core.deepspeed._update import gradient_norm, update, weights_of
+
+logger = logging.getLogger(__name__)
+
+_CLIPPING_EPSILON = 1e-6
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
+#: Lets `utils` find a parameter's optimizer. A dict, to keep the newest last.
+live_engines: "weakref.WeakKeyDictionary[DeepSpeedEngine, None]" = weakref.WeakKeyDictionary()
+
+
+class DeepSpeedEngine(nn.Module):
+    """Made by `initialize`. Attributes that it lacks are the model's, and `offload_engine` does the paging."""
+
+    module: nn.Module
+
+    def __init__(
+        self,
+        config: Config,
+        model: nn.Module,
+        optimizer: Optimizer | Callable[[Any], Optimizer] | None,
+        model_parameters: Iterable[Any] | None,
+        lr_scheduler: Any,
+    ) -> None:
+        super().__init__()
+        is_training = optimizer is not None or any(key.startswith("optimizer.") for key in config.given)
+        self._config, self.config = config, config.content
+        self.world_size, self.global_rank = comm.get_world_size(), comm.get_rank()
+        self.local_rank = comm.get_local_rank()
+        self._micro_size, steps = config.batch(self.world_size, is_training=is_training)
+        self._clipping: float = config["gradient_clipping"] if is_training else 0.0
+        self._loss_scale = LossScale(config)
+        if steps > 1 and config.dtype("data_types.grad_accum_dtype") not in (
+            None,
+            config.half_dtype or torch.float32,
+        ):
+            raise config.error(
+                "data_types.grad_accum_dtype",
+                "is not the parameters' dtype, in which gradients add up. Remove it.",
+            )
+        self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
+        self._forced_boundary: bool | None = None
+        self._gradient_norm: torch.Tensor | None = None
+        self._was_step_applied = self._has_warned_of_skip = False
+        self.training_dataloader: DataLoader[Any] | None = None
+        self.collate_fn: Callable[[Any], Any] | None = None
+
+        self.module = model
+        self.offload_engine = place(model, config)
+        self.device = self.offload_engine.device
+        self.optimizer = self._new_optimizer(optimizer, model_parameters) if is_training else None
+        self.lr_scheduler = self._new_scheduler(lr_scheduler)
+        trained = [] if self.optimizer is None else [*model.parameters(), *weights_of(self.optimizer)]
+        self._accumulation = Accumulation(dict.fromkeys(trained), steps, needs_loss_scale=self.fp16_enabled())
+        self._publish_scale(overflowed=False)
+        live_engines[self] = None
+
+    def __getattr__(self, name: str) -> Any:
+        with contextlib.suppress(AttributeError):
+            return super().__getattr__(name)
+        with contextlib.suppress(AttributeError):
+            return getattr(super().__getattr__("module"), name)
+        raise AttributeError(f"Neither offload_core's DeepSpeedEngine nor its model has {name!r}.")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.fp16_enabled() and self._config["fp16.auto_cast"]:
+            args, kwargs = _in_fp16((args, kwargs))
+        self._accumulation.has_run_forward |= torch.is_grad_enabled()
+        return self.module(*args, **kwargs)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Add the gradients of the loss divided by the accumulation steps, and return that quotient."""
+        self._require_optimizer("backward")
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ConfigError("backward() takes the loss, a tensor of one element.")
+        loss = loss / self._accumulation.steps if scale_wrt_gas else loss
+        with self._accumulation.managed_backward():
+            self._scaled(loss).backward(retain_graph=retain_graph)
+        return loss
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the loss scale, for a script that calls its `backward()` itself."""
+        self._accumulation.has_scaled_loss = True
+        return self._scaled(loss)
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """End a micro-step. At a boundary: clip, update, drop the gradients and step the scheduler."""
+        optimizer = self._require_optimizer("step")
+        self._was_step_applied = False
+        if self.is_gradient_accumulation_boundary():
+            self._accumulation.put_back()
+            self._update(optimizer, lr_kwargs or {})
+            self.global_steps += 1
+            self.global_samples += self.train_batch_size()
+        elif self.zero_optimization_stage() >= 2:
+            self._accumulation.set_aside()
+        self._accumulation.has_run_forward = self._accumulation.has_scaled_loss = False
+        self.micro_steps += 1
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step()` updates the weights."""
+        if self._forced_boundary is not None:
+            return self._forced_boundary
+        return (self.micro_steps + 1) % self._accumulation.steps == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._forced_boundary = is_boundary
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Changes nothing: gradients are averaged in every backward pass, which gives the same sum."""
+        return contextlib.nullcontext()
+
+    def was_step_applied(self) -> bool:
+        return self._was_step_applied
+
+    def get_lr(self) -> list[float]:
+        return [] if self.optimizer is None else [group["lr"] for group in self.optimizer.param_groups]
+
+    def get_global_grad_norm(self) -> torch.Tensor | None:
+        """Of the last update, unscaled and before clipping."""
+        return self._gradient_norm
+
+    def train_batch_size(self) -> int:
+        return self._micro_size * self._accumulation.steps * self.world_size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_size
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation.steps
+
+    def gradient_clipping(self) -> float:
+        return self._clipping
+
+    def zero_optimization_stage(self) -> int:
+        return int(self._config[f"{ZERO}.stage"])
+
+    def fp16_enabled(self) -> bool:
+        return bool(self._config["fp16.enabled"])
+
+    def bfloat16_enabled(self) -> bool:
+        return bool(self._config["bf16.enabled"])
+
+    def deepspeed_io(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DataLoader[Any]:
+        """This rank's share of the data, in DeepSpeed's order."""
+        if data_sampler is None and not isinstance(dataset, IterableDataset):
+            data_sampler = DistributedSampler(dataset, self.world_size, self.global_rank)
+        return DataLoader(
+            dataset,
+            batch_size or self._micro_size,
+            sampler=data_sampler,
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers or 0,
+            drop_last=self._config["dataloader_drop_last"],
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: _checkpoints.Folder,
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Save to `save_dir/tag`, on all ranks together. Frozen parameters are always saved."""
+        root = _checkpoints.root_folder(save_dir)
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        extra = {
+            "counters": {counter: getattr(self, counter) for counter in _COUNTERS},
+            "loss_scale": dataclasses.asdict(self._loss_scale.state) if self._loss_scale.is_dynamic else None,
+            "lr_scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
+            "client_state": dict(client_state or {}),
+        }
+        self.offload_engine.save_checkpoint(
+            _checkpoints.tag_folder(root, name), self.module, self.optimizer, extra
+        )
+        if save_latest:
+            self._on_first_rank(lambda: _checkpoints.write_latest(root, name))
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: _checkpoints.Folder,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Return the checkpoint's folder and `client_state`, or two Nones if there is no `latest` file.
+
+        The model must have the saved names and shapes, whatever `load_module_strict` says.
+        """
+        if custom_load_fn is not None:
+            raise UnsupportedError("custom_load_fn is not supported. Use the model's load_state_dict hooks.")
+        folder = _checkpoints.find(_checkpoints.root_folder(load_dir), None if tag is None else str(tag))
+        if folder is None:
+            return None, None
+        optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
+        extra = self.offload_engine.load_checkpoint(folder, self.module, optimizer)
+        self._accumulation.clear()
+        if not isinstance(extra, dict) or "client_state" not in extra:  # `Engine.save_checkpoint` wrote it
+            return str(folder), {}
+        if not load_module_only:
+            for counter in _COUNTERS:
+                setattr(self, counter, extra["counters"][counter])
+            if load_lr_scheduler_states and None not in (self.lr_scheduler, extra["lr_scheduler"]):
+                self.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+            if self._loss_scale.is_dynamic and extra["loss_scale"] is not None:
+                self._loss_scale.state = LossScaleState(**extra["loss_scale"])
+                self._publish_scale(overflowed=False)
+        self.micro_steps = self.global_steps * self._accumulation.steps
+        return str(folder), extra["client_state"]
+
+    def module_state_dict(self, *, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
+        weights = self.module.named_parameters(remove_duplicate=False)
+        left_out = {
+            name for name, weight in weights if exclude_frozen_parameters and not weight.requires_grad
+        }
+        return {name: value for name, value in self.module.state_dict().items() if name not in left_out}
+
+    def save_16bit_model(
+        self,
+        save_dir: _checkpoints.Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the state dict, in the dtypes that it has, for `torch.load`. Call it on all ranks."""
+
+        def save() -> None:
+            with _checkpoints.replacing(_checkpoints.root_folder(save_dir) / save_filename) as file:
+                torch.save(self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters), file)
+
+        self._on_first_rank(save)
+        return True
+
+    def empty_partition_cache(self) -> None:
+        """Empty the device's cache, and the host's too if the config offloads to NVMe."""
+        if Placement.of(self._config).uses_nvme:
+            self.offload_engine.release()
+        else:
+            self.offload_engine.offload_states(device="cpu")
+
+    def offload_states(
+        self,
+        include: Iterable[str | enum.Enum] | None = None,
+        device: str | torch.device = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        self.offload_engine.offload_states(include, device, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self.offload_engine.reload_states(non_blocking)
+
+    def destroy(self) -> None:
+        """Drop the gradients and the optimizer's state, and empty the caches. The model stays usable."""
+        self._accumulation.close()
+        if self.optimizer is not None:
+            self.optimizer.state.clear()
+        self.optimizer = self.lr_scheduler = None
+        self.empty_partition_cache()
+
+    def _new_optimizer(
+        self, given: Optimizer | Callable[[Any], Optimizer] | None, parameters: Iterable[Any] | None
+    ) -> Optimizer:
+        if isinstance(given, Optimizer):
+            return given
+        listed = list(self.module.parameters() if parameters is None else parameters)
+        if given is None:
+            return optimizer_from(self._config, listed)
+        if not callable(given) or not isinstance(made := given(listed), Optimizer):
+            raise ConfigError("optimizer= takes a torch optimizer, or a function from parameters to one.")
+        return made
+
+    def _new_scheduler(self, given: Any) -> Any:
+        if self.optimizer is None:
+            return None
+        if given is not None:
+            return given if hasattr(given, "step") and not isinstance(given, type) else given(self.optimizer)
+        is_named = any(key.startswith("scheduler.") for key in self._config.given)
+        return scheduler_from(self._config, self.optimizer) if is_named else None
+
+    def _require_optimizer(self, method: str) -> Optimizer:
+        if self.optimizer is None:
+            raise OffloadError(
+                f"{method}() needs an optimizer, and this engine has none or was destroyed. Pass optimizer= to "
+                'initialize(), or give the config an "optimizer" section.'
+            )
+        return self.optimizer
+
+    def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss.float() * self._loss_scale.state.scale if self.fp16_enabled() else loss
+
+    def _update(self, optimizer: Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
+        factor, overflowed = 1 / self._loss_scale.state.scale, False
+        if self._clipping or self.fp16_enabled() or self._config[f"{ZERO}.compute_grad_norm"]:
+            norm = gradient_norm(optimizer) * factor
+            if not (overflowed := not norm.isfinite()):
+                self._gradient_norm = norm.float()
+                if self._clipping:
+                    factor *= min(self._clipping / (norm.item() + _CLIPPING_EPSILON), 1)
+        if overflowed:
+            self._note_skipped_step()
+        else:
+            update(optimizer, factor)
+            self._was_step_applied = True
+        self._accumulation.clear()
+        optimizer.zero_grad()  # which knows of groups that were added since
+        self._loss_scale.update(overflowed=overflowed)
+        self._publish_scale(overflowed=overflowed)
+        if not overflowed and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+
+    def _note_skipped_step(self) -> None:
+        self.skipped_steps += 1
+        if not (self._loss_scale.is_dynamic or self._has_warned_of_skip):
+            self._has_warned_of_skip = True
+            logger.warning(
+                "Step %d was skipped, because its gradients are not finite. engine.skipped_steps counts such steps.",
+                self.global_steps + 1,
+            )
+
+    def _publish_scale(self, *, overflowed: bool) -> None:
+        """Scripts read these from DeepSpeed's wrapper around the optimizer."""
+        if self.optimizer is not None:
+            scale = self._loss_scale.state.scale
+            vars(self.optimizer).update(loss_scale=scale, cur_scale=scale, overflow=overflowed)
+
+    def _on_first_rank(self, write: Callable[[], None]) -> None:
+        """All ranks return once it is done, and all raise if it fails."""
+        failure: list[str | None] = [None]
+        try:
+            if self.global_rank == 0:
+                write()
+        except Exception as error:
+            failure = [str(error)]
+            raise
+        finally:
+            if self.world_size > 1:
+                dist.broadcast_object_list(failure, src=0)
+        if failure[0] is not None:
+            raise CheckpointError(f"Rank 0 could not save: {failure[0]}")
+
+
+def _in_fp16(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.half() if value.is_floating_point() else value
+    if isinstance(value, dict):
+        return {key: _in_fp16(item) for key, item in value.items()}
+    return type(value)(map(_in_fp16, value)) if type(value) in (list, tuple) else value

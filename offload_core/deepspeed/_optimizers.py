@@ -1,0 +1,72 @@
+"""Builds the optimizer and the scheduler that a config names."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer, lr_scheduler
+
+from offload_core._errors import OffloadError, StorageError
+from offload_core.deepspeed._config import Config, nearest
+from offload_core.deepspeed._config_file import shown
+from offload_core.deepspeed.ops.adam import FusedAdam
+from offload_core.deepspeed.runtime import lr_schedules
+
+
+def optimizer_from(config: Config, parameters: list[Any]) -> Optimizer:
+    classes = _classes_in(torch.optim, Optimizer) | {"Adam": FusedAdam, "AdamW": FusedAdam}
+    classes.pop("Muon", None)  # DeepSpeed's has other arithmetic, and updates some weights with Adam
+    kind, arguments = _named(config, "optimizer", classes), config.arguments("optimizer.params")
+    if kind is FusedAdam:
+        arguments["adam_w_mode"] = arguments.get("adam_w_mode", True) or config["optimizer.type"] == "adamw"
+        if arguments.pop("torch_adam", False):
+            arguments.pop("foreach", None)
+            arguments.pop("fused", None)
+            arguments.setdefault("weight_decay", 0.01 if arguments["adam_w_mode"] else 0)
+    optimizer: Optimizer = _construct(config, "optimizer", kind, parameters, arguments)
+    return optimizer
+
+
+def scheduler_from(config: Config, optimizer: Optimizer) -> Any:
+    classes = _classes_in(lr_scheduler, lr_scheduler.LRScheduler)
+    classes |= {name: getattr(lr_schedules, name) for name in lr_schedules.__all__}
+    classes.pop("ReduceLROnPlateau")  # its step needs a metric
+    kind = _named(config, "scheduler", classes)
+    return _construct(config, "scheduler", kind, optimizer, config.arguments("scheduler.params"))
+
+
+def _classes_in(module: object, base: type) -> dict[str, Callable[..., Any]]:
+    members = inspect.getmembers(module, lambda member: inspect.isclass(member) and issubclass(member, base))
+    return {name: member for name, member in members if member is not base and not name.startswith("_")}
+
+
+def _named(config: Config, section: str, classes: dict[str, Callable[..., Any]]) -> Callable[..., Any]:
+    name = config[f"{section}.type"]
+    if name is None:
+        raise config.error(f"{section}.type", f"is missing. Name the {section}, or remove its section.")
+    if (match := nearest(name, classes)).lower() != name:
+        raise config.error(
+            f"{section}.type",
+            f"is {shown(name)}, which is not built here. Use one of {', '.join(sorted(classes))}, or pass your "
+            f"own {section} to initialize().",
+        )
+    return classes[match]
+
+
+def _construct(
+    config: Config, section: str, kind: Callable[..., Any], first: Any, arguments: dict[str, Any]
+) -> Any:
+    accepted = list(inspect.signature(kind).parameters)[1:]
+    for name in arguments:
+        if name not in accepted:
+            raise config.error(
+                f"{section}.params.{name}",
+                f"is not an argument of this {section}. The nearest is {nearest(name, accepted)!r}.",
+            )
+    try:
+        return kind(first, **arguments)
+    except StorageError:
+        raise
+    except (TypeError, ValueError, KeyError, OffloadError) as error:
+        raise config.error(f"{section}.params", f"cannot be used: {error}") from error

@@ -1,0 +1,59 @@
+"""The kinds of value in a config, as people spell them."""
+
+import contextlib
+import numbers
+import os
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+AUTO = "auto"
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def word(value: object) -> object:
+    """Text in lower case. Hjson leaves the comma on a value that has no quotes."""
+    return value.strip().removesuffix(",").lower() if isinstance(value, str) else value
+
+
+def literal(value: object) -> object:
+    """The number, boolean or null that text spells, or else the value as it is."""
+    if not isinstance(text := word(value), str):
+        return value
+    for convert in (_WORDS.__getitem__, int, float):
+        with contextlib.suppress(KeyError, ValueError):
+            return convert(text)
+    return value
+
+
+def _number(value: object) -> object:
+    if isinstance(value := literal(value), bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _rounded_down(value: object) -> object:
+    """Sizes are often computed, as in `0.9 * hidden * hidden`."""
+    value = _number(value)
+    return int(float(value)) if isinstance(value, numbers.Real) and 0 <= float(value) < 1e30 else value
+
+
+def _path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _literals(value: object) -> object:
+    return [literal(item) for item in value] if isinstance(value, list | tuple) else literal(value)
+
+
+Word = BeforeValidator(word)
+Switch = Annotated[bool, Word]
+Number = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Beta = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Size = Annotated[int, Field(ge=0), BeforeValidator(_rounded_down)]
+Folder = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path)]
+Argument = Annotated[Any, BeforeValidator(_literals)]

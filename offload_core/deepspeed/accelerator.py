@@ -1,0 +1,80 @@
+"""The current backend, under the names that DeepSpeed's scripts call."""
+
+from typing import Any
+
+import torch
+
+import accelerators
+from offload_core import _process
+from offload_core._errors import ConfigError
+
+__all__ = ["get_accelerator"]
+
+
+class _Accelerator:
+    """Other names are looked up on the backend, and then on torch's module for its device."""
+
+    def __init__(self, backend: accelerators.Accelerator) -> None:
+        self._backend, self._device = backend, backend.device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        owner = self._backend if hasattr(self._backend, name) else torch.get_device_module(self._device)
+        return getattr(owner, name)
+
+    def device_name(self, device_index: int | None = None) -> str:
+        is_bare = device_index is None or self._device.index is None
+        return self._device.type if is_bare else f"{self._device.type}:{device_index}"
+
+    def device(self, device_index: int | None = None) -> torch.device:
+        return self._device if device_index is None else torch.device(self.device_name(device_index))
+
+    def current_device_name(self) -> str:
+        return str(self._device)
+
+    def current_device(self) -> int | str:
+        """Something to pass to `Tensor.to`."""
+        return self._device.type if self._device.index is None else self._device.index
+
+    def set_device(self, device_index: int) -> None:
+        if self._device.index is not None and device_index >= 0:
+            if device_index != self._device.index:
+                raise ConfigError(
+                    f"This process computes on {self._device}. Set LOCAL_RANK to choose another."
+                )
+            torch.accelerator.set_device_index(device_index)
+
+    def synchronize(self, device_index: int | None = None) -> None:
+        self._backend.synchronize()
+
+    def communication_backend_name(self) -> str:
+        return self._backend.collective_backend
+
+    def is_available(self) -> bool:
+        return True
+
+    def is_bf16_supported(self) -> bool:
+        return bool(self._from_torch("is_bf16_supported", True))
+
+    def is_fp16_supported(self) -> bool:
+        return True
+
+    def manual_seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    manual_seed_all = manual_seed
+
+    def memory_allocated(self, device_index: int | None = None) -> int:
+        return int(self._from_torch("memory_allocated", sum(_process.resident())))
+
+    def max_memory_allocated(self, device_index: int | None = None) -> int:
+        return int(self._from_torch("max_memory_allocated", _process.peak_resident_bytes()))
+
+    def _from_torch(self, function: str, on_host: int) -> Any:
+        module = torch.get_device_module(self._device)
+        return getattr(module, function)() if hasattr(module, function) else on_host
+
+
+def get_accelerator() -> _Accelerator:
+    return _Accelerator(accelerators.get_accelerator())

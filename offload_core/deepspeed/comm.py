@@ -1,0 +1,84 @@
+"""Starts `torch.distributed`. Any other name here is that module's."""
+
+import datetime
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from accelerators import get_accelerator
+from offload_core._errors import ConfigError
+
+__all__ = ["get_local_rank", "get_rank", "get_world_size", "init_distributed"]
+
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int | None = None,
+    verbose: bool = True,
+    timeout: datetime.timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: object = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Join the ranks that `torchrun` started. A lone process needs no variables, and gets a group of one."""
+    if dist.is_initialized() or dist_init_required is False:
+        return
+    backend = dist_backend or get_accelerator().collective_backend
+    if not dist.is_backend_available(backend):  # scripts name nccl whatever they run on
+        backend = get_accelerator().collective_backend
+    size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "0"))
+    if not size and any(os.environ.get(name, "1") != "1" for name in _MPI_SIZES):
+        raise ConfigError("MPI's ranks are not discovered. Set RANK and WORLD_SIZE, or start with torchrun.")
+    if size <= 1:
+        _start_alone(backend)
+        return
+    if distributed_port is not None:
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    try:
+        dist.init_process_group(
+            backend, init_method, timeout, size, rank if rank >= 0 else _rank_from_environment()
+        )
+    except ValueError as error:
+        raise ConfigError(f"Cannot join {size} ranks: {error}. Start the script with torchrun.") from error
+
+
+def get_rank(group: dist.ProcessGroup | None = None) -> int:
+    return dist.get_rank(group) if dist.is_initialized() else 0
+
+
+def get_world_size(group: dist.ProcessGroup | None = None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
+def get_local_rank() -> int:
+    return max(int(os.environ.get("LOCAL_RANK", "0")), 0)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(dist, name)
+
+
+def _rank_from_environment() -> int:
+    if "RANK" not in os.environ:
+        raise ValueError("the variable RANK is not set")
+    return int(os.environ["RANK"])
+
+
+def _start_alone(backend: str) -> None:
+    """Scripts call `torch.distributed.get_rank()` and `barrier()` however many they are."""
+    is_chosen = _GLOO_INTERFACE in os.environ
+    os.environ.setdefault(_GLOO_INTERFACE, "lo")  # a group of one has no reason to listen to the network
+    try:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    finally:
+        if not is_chosen:
+            del os.environ[_GLOO_INTERFACE]

@@ -1,0 +1,138 @@
+"""Building a model straight into pages, and editing weights that several ranks share."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from offload_core._engine import Engine, Folder
+from offload_core._errors import ConfigError, UnsupportedError
+from offload_core.deepspeed import comm
+from offload_core.deepspeed._config import Config, ConfigSource
+from offload_core.deepspeed._keys import ZERO
+from offload_core.deepspeed._paging import Placement, cast, note_home, plain_copy
+
+__all__ = ["GatheredParameters", "Init", "register_external_parameter"]
+
+_open_blocks: list["Init"] = []
+
+
+class Init:
+    """Parameters made inside the block are paged from birth, in the config's dtype.
+
+    Give it the config that `initialize` will get; otherwise that call copies the weights to their final place.
+    The config alone says where they live, so `remote_device` and `pin_memory` change nothing.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: dist.ProcessGroup | None = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: ConfigSource | None = None,
+        config: ConfigSource | None = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: None = None,
+    ) -> None:
+        self._exits: list[contextlib.ExitStack] = []
+        self._is_enabled = enabled
+        if not enabled:
+            return
+        source = config if config_dict_or_path is None else config_dict_or_path
+        checked = Config({ZERO: {"stage": 3}} if source is None else source)
+        comm.init_distributed()
+        if mpu is not None or comm.get_world_size(data_parallel_group) != comm.get_world_size():
+            raise UnsupportedError("All ranks are data-parallel. Leave out mpu and data_parallel_group.")
+        self._dtype = dtype or checked.half_dtype
+        # A model's own constructor may open a block inside the script's.
+        self._home: tuple[Placement, Engine] = (
+            _open_blocks[-1]._home if _open_blocks else (wish := Placement.of(checked), wish.new_engine())
+        )
+        if module is not None:
+            cast(list(module.parameters()), self._dtype)
+            note_home(self._home[1].offload(module), *self._home)
+
+    def __enter__(self) -> "Init":
+        with contextlib.ExitStack() as stack:
+            if self._is_enabled:
+                if self._dtype is not None:
+                    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                    torch.set_default_dtype(self._dtype)
+                stack.enter_context(register_module_parameter_registration_hook(self._note_parameter))
+                stack.enter_context(self._home[1].init())
+                _open_blocks.append(self)
+                stack.callback(_open_blocks.pop)
+            self._exits.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._exits.pop().__exit__(*exception)
+
+    def from_pretrained(self, name_or_folder: Folder, model_class: Any = None, **kwargs: Any) -> Any:
+        """`Engine.from_pretrained` under this config. It replaces transformers' `HfDeepSpeedConfig`."""
+        if not self._is_enabled:
+            raise ConfigError("from_pretrained() needs enabled=True. Otherwise call the model class's own.")
+        if self._dtype is not None and "torch_dtype" not in kwargs:
+            kwargs.setdefault("dtype", self._dtype)
+        loaded = self._home[1].from_pretrained(name_or_folder, model_class, **kwargs)
+        note_home(loaded[0] if isinstance(loaded, tuple) else loaded, *self._home)
+        return loaded
+
+    def _note_parameter(self, module: nn.Module, *_: object) -> None:
+        note_home(module, *self._home)
+
+
+class GatheredParameters:
+    """Reading needs no gathering here. With `modifier_rank`, all ranks end up with that rank's edits."""
+
+    def __init__(
+        self,
+        params: Iterable[torch.Tensor | None] | torch.Tensor | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        self._modifier_rank = modifier_rank
+        self._weights: list[torch.Tensor] = []
+        self._originals: list[torch.Tensor] = []
+        if not enabled or modifier_rank is None:
+            return
+        if not 0 <= modifier_rank < comm.get_world_size():
+            raise ConfigError(
+                f"modifier_rank={modifier_rank} is not one of the {comm.get_world_size()} ranks."
+            )
+        if comm.get_world_size() > 1:
+            listed = [params] if params is None or isinstance(params, torch.Tensor) else params
+            self._weights = [weight for weight in dict.fromkeys(listed) if weight is not None]
+
+    def __enter__(self) -> None:
+        # A partitioned tensor is written by all ranks together, so the edits go to a private copy.
+        self._originals = [weight.data for weight in self._weights]
+        for weight, copy in zip(self._weights, [each.clone() for each in self._originals], strict=True):
+            weight.data = copy
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        edits = [weight.data for weight in self._weights]
+        for weight, original in zip(self._weights, self._originals, strict=True):
+            weight.data = original
+        if error_type is not None:
+            return
+        for original, edited in zip(self._originals, edits, strict=True):
+            if edited.shape != original.shape:
+                raise UnsupportedError(
+                    "A gathered parameter cannot change its shape. Replace it on all ranks."
+                )
+            values = plain_copy(edited, original.dtype)
+            dist.broadcast(values, self._modifier_rank)
+            original.copy_(values)
+
+
+def register_external_parameter(module: nn.Module, parameter: torch.Tensor) -> None:
+    """Needs to do nothing, because any code may use any parameter."""
