@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard aio_kernels/csrc/*)
 PLUGINS := $(wildcard plugins/*/*.py plugins/*/*.toml plugins/sim/csrc/* plugins/sim/offload_sim/*.py)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench packages gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/offload finetune distilbert/distilgpt2 --host-memory 128MiB --steps 20 --output build/demo
@@ -17,10 +17,15 @@ lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h' '*.hpp')
 
 bench: $(VENV)/.developer $(VENV)/.peer
 	$(BIN)/python -m benchmarks.compare --peer-python $(VENV)/peer/bin/python $(BENCH_OPTIONS)
+
+# Too slow for CI: it downloads two versions of torch.
+packages:
+	PYTHON=$(PYTHON) .ci/packages
 
 # Offline: it uses the torch, and the build tools, that $(PYTHON) already has.
 gpu-check:
