@@ -1,0 +1,113 @@
+"""Each script in examples/, run as a user runs it, against plain PyTorch."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """1.9 MiB of weights, no dropout, and a token for each byte."""
+    folder = tmp_path_factory.mktemp("tiny")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({key: n for n, key in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=256, hidden_size=128, intermediate_size=384, num_hidden_layers=2, num_attention_heads=4
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path):
+    settings = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "OFFLOAD_ACCELERATOR": "cpu",
+        "OMP_NUM_THREADS": "1",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+
+    def run_example(name, *arguments, launcher=()):
+        command = [sys.executable, *launcher, EXAMPLES / name, *arguments]
+        result = subprocess.run(
+            command, cwd=tmp_path, env={**os.environ, **settings}, capture_output=True, check=False
+        )
+        assert result.returncode == 0, result.stderr.decode()
+        return result.stdout.decode()
+
+    return run_example
+
+
+@pytest.fixture
+def run_paged(run, tiny_model):
+    def run_example(name, **options):
+        printed = run(name, tiny_model, "--host-memory", "1MiB", **options)
+        bytes_read = int(re.search(r"([\d,]+) bytes were read", printed)[1].replace(",", ""))
+        assert bytes_read > 2 * (tiny_model / "model.safetensors").stat().st_size
+        return printed
+
+    return run_example
+
+
+def sequences(folder):
+    return torch.tensor(AutoTokenizer.from_pretrained(folder).encode(topics["assignment"])[:1024]).view(
+        16, 64
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher", "output"),
+    [("plain_loop.py", [], "plain-loop"), ("several_ranks.py", TORCHRUN, "several-ranks")],
+    ids=["plain_loop", "several_ranks"],
+)
+def test_full_fine_tuning(run_paged, tiny_model, tmp_path, name, launcher, output):
+    run_paged(name, launcher=launcher)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    for batch in sequences(tiny_model).split(2):
+        model(batch, labels=batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "build" / output)
+    # One step moves a weight by up to 1e-4.
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=2e-5)
+
+
+def test_trainer_lora(run_paged, tiny_model, tmp_path):
+    run_paged("trainer_lora.py")
+    base = AutoModelForCausalLM.from_pretrained(tiny_model)
+    batch = sequences(tiny_model)
+    before = base(batch, labels=batch).loss
+    tuned = peft.PeftModel.from_pretrained(base, tmp_path / "build/trainer-lora")
+    assert tuned(batch, labels=batch).loss < before - 0.05
+
+
+def test_generation(run_paged, tiny_model):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    inputs = tokenizer("Virtual memory is", return_tensors="pt")
+    tokens = AutoModelForCausalLM.from_pretrained(tiny_model).generate(**inputs, max_new_tokens=20)
+    assert run_paged("generation.py").startswith(tokenizer.decode(tokens[0]) + "\n")
+
+
+def test_tensor_io(run, tmp_path):
+    assert "4 of 4 tensors came back the same" in run("tensor_io.py")
+    assert not list(tmp_path.iterdir())
