@@ -1,3 +1,5 @@
+import sys
+
 from offload_core._cli import main
 
-main()
+sys.exit(main())

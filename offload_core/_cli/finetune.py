@@ -1,241 +1,233 @@
-"""`offload finetune`: an ordinary training loop, on the public API."""
+"""`offload finetune`: checks its inputs, trains, and saves."""
 
-import glob
 import itertools
-import math
-import os
+import logging
 import shlex
-import shutil
-import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from offload_core import AdamW, CheckpointError, ConfigError, Engine, LoadError, OffloadError, StorageError
-from offload_core._cli.progress import show_progress
-from offload_core._cli.resuming import Checkpoints, Position, StopRequest, has_checkpoint
-from offload_core._cli.text import check_text, sequences
-from offload_core._loading import require_transformers
+from offload_core import AdamW, CheckpointError, Engine
+from offload_core._cli import destination, models
+from offload_core._cli.dataset import Dataset
+from offload_core._cli.display import Reporter
+from offload_core._cli.footprint import Footprint
+from offload_core._cli.jobs import Finetuning
+from offload_core._cli.machine import open_engine
+from offload_core._cli.resuming import Checkpoints, Position, check_settings, settings_of
+from offload_core._cli.stopping import StopRequest
+from offload_core._cli.team import Team, assemble
+from offload_core._cli.tokens import Encoder, Example
+from offload_core._cli.training import Trainer
 from offload_core._process import peak_resident_bytes, resident
 from offload_core._sizes import format_size
 
+logger = logging.getLogger(__name__)
+
 _SAMPLE_SEQUENCES = 4
-_MAX_GRADIENT_NORM = 1.0
-_LEARNING_RATE = 5e-5
-_COPIES_IN_CHECKPOINT = 3
-_COPIES_IN_TRAINING_STATE = 4  # weights, gradients and two moments
+_LEARNING_RATE, _LORA_LEARNING_RATE = 5e-5, 2e-4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    model: str
-    data: Path | None
-    steps: int
-    nvme_path: Sequence[Path] | None
-    host_bytes: int | None
-    output: Path | None
-    learning_rate: float | None
-    sequence_length: int
-    save_every: int | None
-    resume: bool
+class _Inputs(NamedTuple):
+    tokenizer: Any
+    data: Dataset
+    held_out: Dataset | None
+    settings: dict[str, Any]
 
 
-def run(job: Job) -> int:
+def run(job: Finetuning) -> int:
     """Returns the exit status."""
-    text_checksum = check_text(job.data)
-    output = _choose_output(job)
-    _check_output(output, 0)
-    with Engine(nvme_path=job.nvme_path, host_memory=job.host_bytes) as engine:
-        model, tokenizer = _load(engine, job.model)
-        _check_sequence_length(model, job.sequence_length)
-        optimizer = AdamW(model.parameters(), lr=_LEARNING_RATE)
-        weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        _check_output(output, weight_bytes * (1 + _COPIES_IN_CHECKPOINT * _checkpoints_to_fit(job)))
-        sample = list(itertools.islice(_batches(job, tokenizer, engine.device, 0), _SAMPLE_SEQUENCES))
-        print(
-            f"Fine-tuning {job.model} on {engine.device}: {format_size(weight_bytes)} of weights.", flush=True
-        )
+    with assemble() as team:
+        output = team.leader(lambda: destination.choose_output(job))
+        options = {} if job.partition_weights else {"partition_weights": False}
+        with open_engine(job.resources, **options) as engine:
+            inputs = team.each(lambda: _read_inputs(job, team))
+            team.agree(
+                inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
+            )
+            if job.resume:
+                team.leader(lambda: check_settings(output, inputs.settings))
+            return _Run(job, team, engine, inputs, output).carry_out()
 
-        checkpoints = Checkpoints(engine, model, optimizer, output, text_checksum, job.sequence_length)
-        if job.resume:
-            position = checkpoints.load(job.steps)
-            print(f"Resuming after step {position.step}.", flush=True)
-        else:
-            position = Position(step=0, loss_before=_loss_on(model, sample))
-            torch.manual_seed(0)
-        if job.learning_rate is not None:
-            optimizer.param_groups[0]["lr"] = job.learning_rate
-        batches = _batches(job, tokenizer, engine.device, position.step)
-        with StopRequest() as stop:
-            if _train(job, checkpoints, position, batches, stop):
-                print(
+
+def _read_inputs(job: Finetuning, team: Team) -> _Inputs:
+    models.check_recipe(models.load_config(job.model), job.recipe)
+    encoder = Encoder(models.load_tokenizer(job.model))
+    data = Dataset(job.data, job.data_format, encoder, job.recipe.sequence_length)
+    held_out = job.eval_data and Dataset(job.eval_data, job.data_format, encoder, job.recipe.sequence_length)
+    settings = settings_of(job, ranks=team.size, data=data.checksum, tokenizer=encoder.checksum())
+    return _Inputs(encoder.tokenizer, data, held_out, settings)
+
+
+class _Run:
+    def __init__(self, job: Finetuning, team: Team, engine: Engine, inputs: _Inputs, output: Path) -> None:
+        self.job, self.team, self.engine, self.inputs, self.output = job, team, engine, inputs, output
+        self.reporter = Reporter(as_json=job.as_json, is_silent=not team.is_leader)
+        self.is_adapter = job.recipe.lora_rank is not None
+        torch.manual_seed(job.seed)
+        loaded = engine.from_pretrained(job.model, dtype=getattr(torch, job.recipe.dtype))
+        torch.manual_seed(job.seed)
+        self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe)))
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        optimizer = AdamW(trained, lr=_LORA_LEARNING_RATE if self.is_adapter else _LEARNING_RATE)
+        self.footprint = Footprint.of(self.model.parameters())
+        needed_bytes = self.footprint.trained + self.footprint.checkpoint * _checkpoints_to_fit(job)
+        team.leader(lambda: destination.check_room(output, needed_bytes))
+        self.trainer = Trainer(self.model, optimizer, engine.device, job.recipe, team)
+        self.checkpoints = Checkpoints(engine, self.model, optimizer, team, output, inputs.settings)
+        self.sample = list(itertools.islice(inputs.data.shuffled(job.seed), _SAMPLE_SEQUENCES))
+
+    def carry_out(self) -> int:
+        position = self._begin()
+        with StopRequest(self.team) as stop:
+            if status := self._train(position, stop):
+                self.reporter.tell(
+                    "stopped",
                     f"Stopped after step {position.step}, and saved a checkpoint. "
-                    f"To go on, repeat the command with --resume --output {shlex.quote(str(output))}"
+                    f"To go on, repeat the command with --resume --output {shlex.quote(str(self.output))}",
+                    step=position.step,
+                    output=str(self.output),
                 )
-                return stop.exit_status
-            loss_after = _loss_on(model, sample)
-            _save(model, tokenizer, output)
-        stats = engine.stats()
-    print(
-        f"Loss on a sample of the training text: {position.loss_before:.3f} before, {loss_after:.3f} after."
-    )
-    print(
-        f"Peak memory: {format_size(peak_resident_bytes())} for the whole process. Training state: "
-        f"{format_size(_COPIES_IN_TRAINING_STATE * weight_bytes)}."
-    )
-    print(f"Disk: {format_size(stats.bytes_read)} read, {format_size(stats.bytes_written)} written.")
-    print(f"Saved to {output}")
-    return 0
-
-
-def _load(engine: Engine, name: str) -> tuple[Any, Any]:
-    require_transformers()
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    model = engine.from_pretrained(name, dtype=torch.float32)
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
-    except (OSError, ValueError, TypeError) as error:
-        raise LoadError(f"Cannot load the tokenizer of {name}. Save one beside the model.") from error
-    # Given a folder without one, transformers can build a tokenizer that knows no words.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise LoadError(f"{name} has no tokenizer. Save one beside the model.")
-    return model, tokenizer
-
-
-def _check_sequence_length(model: Any, length: int) -> None:
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if limit is not None and 0 < limit < length:
-        raise ConfigError(
-            f"This model takes at most {limit} tokens. Pass --sequence-length {limit}, or less."
-        )
-
-
-def _batches(job: Job, tokenizer: Any, device: torch.device, skipped: int) -> Iterator[torch.Tensor]:
-    def encode(text: str) -> list[int]:
-        tokens: list[int] = tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        return tokens
-
-    remaining = itertools.islice(sequences(job.data, encode, job.sequence_length), skipped, None)
-    return (torch.tensor([tokens]).to(device) for tokens in remaining)
-
-
-@torch.no_grad()
-def _loss_on(model: Any, sample: Sequence[torch.Tensor]) -> float:
-    model.eval()
-    return sum(
-        float(model(input_ids=tokens, labels=tokens, use_cache=False).loss) for tokens in sample
-    ) / len(sample)
-
-
-def _train(
-    job: Job, checkpoints: Checkpoints, position: Position, batches: Iterator[torch.Tensor], stop: StopRequest
-) -> bool:
-    """Says whether it was asked to stop, and has saved a checkpoint for that."""
-    checkpoints.model.train()
-    with show_progress(job.steps, position.step) as report:
-        while position.step < job.steps:
-            position.step += 1
-            figures = _step(
-                checkpoints.engine, checkpoints.model, checkpoints.optimizer, next(batches), position.step
+                self.team.gather(None)  # torchrun ends the leader as soon as another rank exits
+                return status
+            loss_after = self.trainer.evaluate(self.sample)
+            self.team.leader(
+                lambda: destination.save_result(
+                    self.model, self.inputs.tokenizer, self.output, is_adapter=self.is_adapter
+                )
             )
-            # Saving comes before printing, which fails if Ctrl-C has also ended the other side of a pipe.
-            is_due = job.save_every and (position.step % job.save_every == 0 or position.step == job.steps)
-            if is_due and not stop.is_made:
-                try:
-                    checkpoints.save(position)
-                except CheckpointError as error:
-                    print(f"offload: warning: {error} Training goes on.", file=sys.stderr)
-            if is_stopping := stop.is_made:
-                checkpoints.save(position)
-            report(position.step, figures)
-            if is_stopping:
-                return True
-    return False
+        self._sum_up(position, loss_after)
+        return 0
 
-
-def _step(engine: Engine, model: Any, optimizer: AdamW, tokens: torch.Tensor, step: int) -> str:
-    began, before = time.perf_counter(), engine.stats()
-    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-    _check_finite("loss", loss, step)
-    loss.backward()
-    # Or the next checkpoint would replace a good one with weights that are NaN.
-    _check_finite("gradient", torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM), step)
-    optimizer.step()
-    optimizer.zero_grad()
-    seconds, after = time.perf_counter() - began, engine.stats()
-    moved = after.bytes_read + after.bytes_written - before.bytes_read - before.bytes_written
-    return (
-        f"loss {loss.item():.3f}  {tokens.numel() / seconds:.0f} tokens/s  "
-        f"RAM {format_size(sum(resident()))}  disk {format_size(moved / seconds)}/s"
-    )
-
-
-def _check_finite(what: str, value: torch.Tensor, step: int) -> None:
-    if not math.isfinite(value.item()):
-        raise OffloadError(f"The {what} became {value.item()} at step {step}. Try a lower --learning-rate.")
-
-
-def _choose_output(job: Job) -> Path:
-    if job.output is None:
-        stem = f"{Path(job.model).expanduser().resolve().name}-finetuned"
-        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        if not job.resume:
-            return next(Path(name) for name in names if not os.path.lexists(name))
-        found = [path for path in sorted(Path().glob(f"{glob.escape(stem)}*")) if has_checkpoint(path)]
-        if len(found) != 1:
-            seen = f"{', '.join(map(str, found))} each have one" if found else f"{stem} has none"
-            raise ConfigError(
-                f"--resume needs a checkpoint, and {seen}. Name the run's folder with --output."
-            )
-        return found[0]
-    output = job.output.expanduser()
-    if job.resume and not has_checkpoint(output):
-        raise ConfigError(f"{output} has no checkpoint to resume. Check --output, or leave out --resume.")
-    if not job.resume and has_checkpoint(output):
-        raise ConfigError(
-            f"{output} holds the checkpoint of an earlier run. Add --resume, or give --output another folder."
+    def _begin(self) -> Position:
+        job, footprint, held_out = self.job, self.footprint, self.inputs.held_out
+        ranks = f", in {self.team.size} ranks" if self.team.size > 1 else ""
+        adapter = f", {format_size(footprint.trained)} of them in the adapter" if self.is_adapter else ""
+        self.reporter.tell(
+            "start",
+            f"Fine-tuning {job.model} on {self.engine.device}{ranks}: "
+            f"{format_size(footprint.weights)} of weights{adapter}.",
+            model=job.model,
+            device=str(self.engine.device),
+            ranks=self.team.size,
+            weight_bytes=footprint.weights,
+            trained_bytes=footprint.trained,
         )
-    return output
+        if job.resume:
+            position = self.checkpoints.load(job.steps)
+            self.reporter.tell("resume", f"Resuming after step {position.step}.", step=position.step)
+            if self.checkpoints.ranks_changed:  # or all would go on from rank 0's generator
+                torch.manual_seed(job.seed + position.step * self.team.size + self.team.rank)
+        else:
+            position = Position(step=0, loss_before=self.trainer.evaluate(self.sample), eval_loss_before={})
+            if held_out is not None:
+                position.eval_loss_before[held_out.checksum] = self._evaluate(0, held_out.in_order())
+            torch.manual_seed(job.seed + self.team.rank)
+        if job.learning_rate is not None:
+            self.trainer.optimizer.param_groups[0]["lr"] = job.learning_rate
+        return position
+
+    def _train(self, position: Position, stop: StopRequest) -> int:
+        """Returns an exit status if it was asked to stop, and has saved a checkpoint for that."""
+        job, held_out = self.job, self.inputs.held_out
+        used = position.step * self.trainer.examples_per_step
+        stream = itertools.islice(self.inputs.data.shuffled(job.seed), used, None)
+        with self.reporter.counting("step", job.steps, position.step) as report:
+            while position.step < job.steps:
+                position.step += 1
+                is_last = position.step == job.steps
+                text, figures = self._step(stream, position.step)
+                # Saving comes before printing, which fails if Ctrl-C has also ended the other side of a pipe.
+                if job.save_every and (is_last or position.step % job.save_every == 0):
+                    try:
+                        self.checkpoints.save(position)
+                    except CheckpointError as error:
+                        logger.warning("%s Training goes on.", error)
+                if status := stop.agreed_status():
+                    self.checkpoints.save(position)
+                report(position.step, text, **figures)
+                if (
+                    not status
+                    and held_out
+                    and job.eval_every
+                    and position.step % job.eval_every == 0
+                    and not is_last
+                ):
+                    try:
+                        self._evaluate(position.step, _until_stopped(held_out.in_order(), stop))
+                    except _StoppedError:
+                        status = stop.agreed_status()
+                        self.checkpoints.save(position)
+                if status:
+                    return status
+        return 0
+
+    def _step(self, stream: Iterator[Example], number: int) -> tuple[str, dict[str, float]]:
+        began, before = time.perf_counter(), self.engine.stats()
+        step = self.trainer.step(stream, number)
+        seconds, after, ram_bytes = time.perf_counter() - began, self.engine.stats(), sum(resident())
+        traffic = {name: after[name] - before[name] for name in ("bytes_read", "bytes_written")}
+        text = (
+            f"loss {step.loss:.3f}  {step.tokens / seconds:.0f} tokens/s  "
+            f"RAM {format_size(ram_bytes)}  disk {format_size(sum(traffic.values()) / seconds)}/s"
+        )
+        return text, {**step._asdict(), "seconds": seconds, "ram_bytes": ram_bytes, **traffic}
+
+    def _evaluate(self, step: int, examples: Iterator[Example]) -> float:
+        loss = self.trainer.evaluate(examples)
+        self.reporter.tell("evaluation", f"Held-out loss after step {step}: {loss:.3f}", step=step, loss=loss)
+        return loss
+
+    def _sum_up(self, position: Position, loss_after: float) -> None:
+        lines = [
+            f"Loss on a sample of the training text: {position.loss_before:.3f} before, {loss_after:.3f} after."
+        ]
+        eval_before = eval_after = None
+        if (held_out := self.inputs.held_out) is not None:
+            eval_before = position.eval_loss_before.get(held_out.checksum)
+            eval_after = self._evaluate(position.step, held_out.in_order())
+            if eval_before is not None:
+                lines.append(f"Loss on the held-out data: {eval_before:.3f} before, {eval_after:.3f} after.")
+        stats, peak_bytes = self.engine.stats(), peak_resident_bytes()
+        whose = "the whole process" if self.team.size == 1 else "rank 0"
+        lines += [
+            f"Peak memory: {format_size(peak_bytes)} for {whose}. "
+            f"Training state: {format_size(self.footprint.training_state)}.",
+            f"Disk: {format_size(stats.bytes_read)} read, {format_size(stats.bytes_written)} written.",
+            f"Saved to {self.output}",
+        ]
+        self.reporter.tell(
+            "done",
+            "\n".join(lines),
+            step=position.step,
+            output=str(self.output),
+            loss_before=position.loss_before,
+            loss_after=loss_after,
+            eval_loss_before=eval_before,
+            eval_loss_after=eval_after,
+            peak_ram_bytes=peak_bytes,
+            swap_bytes=stats.swap_bytes,
+            bytes_read=stats.bytes_read,
+            bytes_written=stats.bytes_written,
+        )
 
 
-def _checkpoints_to_fit(job: Job) -> int:
+class _StoppedError(Exception):
+    """A signal came during an evaluation, which may be too long to wait for."""
+
+
+def _until_stopped(examples: Iterator[Example], stop: StopRequest) -> Iterator[Example]:
+    for example in examples:
+        if stop.agreed_status():
+            raise _StoppedError
+        yield example
+
+
+def _checkpoints_to_fit(job: Finetuning) -> int:
     """An old checkpoint stays until the new one is whole."""
     if job.save_every is None:
         return 0
     return 1 if job.resume or job.save_every >= job.steps else 2
-
-
-def _check_output(output: Path, nbytes: int) -> None:
-    """Find out now, and leave nothing behind, whether the result can be saved."""
-    try:
-        existing = next(path for path in (output, *output.absolute().parents) if os.path.lexists(path))
-        tempfile.TemporaryFile(dir=existing).close()
-        free_bytes = shutil.disk_usage(existing).free
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot save to {output}: {error.strerror}. Give --output a writable folder."
-        ) from error
-    if free_bytes < nbytes:
-        raise StorageError(
-            f"Saving to {output} needs {format_size(nbytes)}, but only {format_size(free_bytes)} is free. "
-            "Free some space, or give --output a folder on another disk."
-        )
-
-
-def _save(model: Any, tokenizer: Any, output: Path) -> None:
-    from safetensors import SafetensorError
-
-    try:
-        model.save_pretrained(output)
-        tokenizer.save_pretrained(output)
-    except (OSError, SafetensorError) as error:
-        raise StorageError(f"Cannot save to {output}: {error}") from error

@@ -1,95 +1,147 @@
-"""What lets `offload finetune` stop and go on: its checkpoints, and the signals that ask for one."""
+"""What lets `offload finetune` go on where it stopped: its checkpoints, and the settings that must not change."""
 
-import contextlib
 import dataclasses
+import json
+import logging
 import os
-import signal
-import time
 from pathlib import Path
 from typing import Any
 
-from offload_core import AdamW, ConfigError, Engine
-from offload_core._checkpoint import manifest
+import xxhash
+from torch import nn
 
-_FOLDER = "checkpoint"
-# Launchers pass Ctrl-C on to a child that has already had it from the terminal.
-_ECHO_SECONDS = 1.0
-_NOTICE = b"\noffload: saving after this step. Press Ctrl-C again to quit without saving.\n"
+from offload_core import AdamW, CheckpointError, ConfigError, Engine
+from offload_core._checkpoint import manifest
+from offload_core._cli.jobs import Finetuning
+from offload_core._cli.team import Team
+
+logger = logging.getLogger(__name__)
+
+_FOLDER, _SETTINGS = "checkpoint", "settings.json"
+_FIXED_OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "dtype", "sequence_length", "seed")
+_BATCH_OPTIONS = ("batch_size", "accumulate")
+_SAMPLED_ELEMENTS = 64
+
+Settings = dict[str, Any]
 
 
 @dataclasses.dataclass(kw_only=True)
 class Position:
     step: int
     loss_before: float
+    # By the checksum of the held-out data, which a resumed run is free to change.
+    eval_loss_before: dict[str, float]
 
 
 def has_checkpoint(output: Path) -> bool:
     return os.path.exists(output / _FOLDER / manifest.NAME)
 
 
-@dataclasses.dataclass
+def settings_of(job: Finetuning, *, ranks: int, data: str, tokenizer: str) -> Settings:
+    options = {**vars(job), **vars(job.recipe)}
+    chosen = {name: options[name] for name in (*_FIXED_OPTIONS, *_BATCH_OPTIONS)}
+    return {**chosen, "ranks": ranks, "data": data, "tokenizer": tokenizer}
+
+
+def check_settings(output: Path, settings: Settings) -> None:
+    """They are in a file of their own, so that a wrong one is refused before the model is loaded."""
+    path = output / _FOLDER / _SETTINGS
+    try:
+        content = json.loads(path.read_bytes())
+        saved = {name: content[name] for name in settings}
+        sequences = _sequences_per_step(saved)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(
+            f"{path} is missing or damaged, so this is no checkpoint of `offload finetune`. Check --output."
+        ) from error
+    if saved["data"] != settings["data"]:
+        raise ConfigError(f"The run in {output} was trained on other text. Give the same --data.")
+    if saved["tokenizer"] != settings["tokenizer"]:
+        raise ConfigError(f"The run in {output} had another tokenizer or chat template. Give the same MODEL.")
+    has_same_ranks = saved["ranks"] == settings["ranks"]
+    names = (*_FIXED_OPTIONS, *(_BATCH_OPTIONS if has_same_ranks else ()))
+    if changed := [name for name in names if saved[name] != settings[name]]:
+        fixes = (
+            f"leave out {option}" if saved[name] is None else f"pass {option} {saved[name]}"
+            for name in changed
+            for option in [f"--{name.replace('_', '-')}"]
+        )
+        raise ConfigError(f"To resume {output}, {' and '.join(fixes)}.")
+    if sequences != _sequences_per_step(settings):
+        raise ConfigError(
+            f"The run in {output} took {sequences} sequences a step, on {saved['ranks']} rank(s). "
+            "Make ranks x --batch-size x --accumulate come to that."
+        )
+    if not has_same_ranks:
+        logger.warning(
+            "The run had %s rank(s). The data goes on exactly; rounding and dropout differ.", saved["ranks"]
+        )
+
+
 class Checkpoints:
-    engine: Engine
-    model: Any
-    optimizer: AdamW
-    output: Path
-    text_checksum: str
-    sequence_length: int
-    _saved_step: int | None = None
+    def __init__(
+        self, engine: Engine, model: nn.Module, optimizer: AdamW, team: Team, output: Path, settings: Settings
+    ) -> None:
+        self._engine, self._optimizer, self._team = engine, optimizer, team
+        self._output, self._folder, self._settings = output, output / _FOLDER, settings
+        self._saved_step: int | None = None
+        self.ranks_changed = False  # since the checkpoint that was loaded
+        self._module, self._frozen_checksum = model, None
+        if settings["lora_rank"] is not None:
+            # The frozen weights are nearly all of the bytes, and come from MODEL again.
+            named = dict(model.named_parameters())
+            self._module = nn.ParameterDict(
+                {name.replace(".", "/"): weight for name, weight in named.items() if weight.requires_grad}
+            )
+            beginnings = [
+                weight.flatten()[:_SAMPLED_ELEMENTS].tolist()
+                for weight in named.values()
+                if not weight.requires_grad
+            ]
+            self._frozen_checksum = xxhash.xxh3_64_hexdigest(json.dumps(beginnings).encode())
 
     def save(self, position: Position) -> None:
-        if position.step != self._saved_step:
-            extra = {**vars(position), "text": self.text_checksum, "sequence_length": self.sequence_length}
-            self.engine.save_checkpoint(self.output / _FOLDER, self.model, self.optimizer, extra)
-            self._saved_step = position.step
+        if position.step == self._saved_step:
+            return
+        if failure := self._team.leader(self._write_settings):
+            raise CheckpointError(failure)
+        extra = {"position": vars(position), "frozen": self._frozen_checksum, "ranks": self._team.size}
+        self._engine.save_checkpoint(self._folder, self._module, self._optimizer, extra)
+        self._saved_step = position.step
 
     def load(self, total_steps: int) -> Position:
-        folder = self.output / _FOLDER
-        extra = self.engine.load_checkpoint(folder, self.model, self.optimizer)
-        if not isinstance(extra, dict) or not extra.keys() >= {
-            "step",
-            "loss_before",
-            "text",
-            "sequence_length",
-        }:
-            raise ConfigError(f"{folder} was not saved by `offload finetune`. Give --output another folder.")
-        if extra["text"] != self.text_checksum:
-            raise ConfigError(f"The run in {self.output} was trained on other text. Give the same --data.")
-        if extra["sequence_length"] != self.sequence_length:
-            raise ConfigError(f"To resume {self.output}, pass --sequence-length {extra['sequence_length']}.")
-        if extra["step"] > total_steps:
+        extra = self._engine.load_checkpoint(self._folder, self._module, self._optimizer)
+        return self._team.each(lambda: self._position_in(extra, total_steps))
+
+    def _position_in(self, extra: Any, total_steps: int) -> Position:
+        if not isinstance(extra, dict) or extra.keys() != {"position", "frozen", "ranks"}:
+            raise ConfigError(f"{self._folder} was not saved by `offload finetune`. Check --output.")
+        if extra["frozen"] != self._frozen_checksum:
             raise ConfigError(
-                f"The run in {self.output} has done {extra['step']} steps, and --steps is the total. "
+                f"The adapter in {self._output} was trained on other weights. Give the same MODEL."
+            )
+        self.ranks_changed = extra["ranks"] != self._team.size
+        position = Position(**extra["position"])
+        if position.step > total_steps:
+            raise ConfigError(
+                f"The run in {self._output} has done {position.step} steps, and --steps is the total. "
                 "Pass at least that."
             )
-        return Position(step=extra["step"], loss_before=extra["loss_before"])
+        return position
+
+    def _write_settings(self) -> str | None:
+        """Says what went wrong, if anything."""
+        draft = self._folder / f".{_SETTINGS}"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with draft.open("w") as file:
+                print(json.dumps(self._settings, indent=1), file=file, flush=True)
+                os.fsync(file.fileno())
+            draft.replace(self._folder / _SETTINGS)
+        except OSError as error:
+            return f"Cannot save a checkpoint to {self._folder}: {error.strerror}."
+        return None
 
 
-class StopRequest:
-    """While entered, SIGTERM and Ctrl-C only leave a note, for the loop to act on between steps."""
-
-    def __init__(self) -> None:
-        self.exit_status = 0
-        self._made_at = 0.0
-
-    @property
-    def is_made(self) -> bool:
-        return self.exit_status != 0
-
-    def __enter__(self) -> "StopRequest":
-        self._handlers = {
-            number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
-        }
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        if not self.is_made:
-            self.exit_status, self._made_at = 128 + number, time.monotonic()
-            with contextlib.suppress(OSError):
-                os.write(2, _NOTICE)  # `print` is not reentrant
-        elif number == signal.SIGINT and time.monotonic() - self._made_at > _ECHO_SECONDS:
-            raise KeyboardInterrupt
+def _sequences_per_step(settings: Settings) -> int:
+    return int(settings["ranks"] * settings["batch_size"] * settings["accumulate"])

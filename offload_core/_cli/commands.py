@@ -1,0 +1,334 @@
+"""Each command's arguments and help. The work is in the command's own module, which is imported late."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from offload_core._cli import options
+from offload_core._cli.jobs import DataFormat, Finetuning, Generation, Planning
+
+_DATA, _SAVING, _SAMPLING, _SPEEDS = "Data", "Saving and resuming", "Sampling", "Another machine's speeds"
+_MAX_SEED = 2**32 - 1
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"offload-core {version('offload-core')}")
+        raise typer.Exit
+
+
+@app.callback(
+    epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 130 and 143 stopped by Ctrl-C and SIGTERM."
+)
+def offload(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Train and run PyTorch models that are far larger than your memory."""
+
+
+@app.command(epilog="Example: offload doctor --nvme-path /mnt/nvme")
+def doctor(nvme_path: options.NvmePath = None, as_json: options.Json = False) -> int:
+    """Check this machine's devices, disks and memory, and say how to fix each problem."""
+    from offload_core._cli.doctor import run
+
+    return run(nvme_path or None, as_json)
+
+
+@app.command(epilog="Example: offload plan openai-community/gpt2 --host-memory 512MiB --batch-size 4")
+def plan(
+    model: options.Model,
+    nvme_path: options.NvmePath = None,
+    host_memory: options.HostMemory = None,
+    device_memory: options.DeviceMemory = None,
+    ranks: Annotated[
+        int,
+        typer.Option(min=1, metavar="N", help="Processes under torchrun.", rich_help_panel=options.MACHINE),
+    ] = 1,
+    partition_weights: options.PartitionWeights = True,
+    dtype: options.TrainingDtype = "float32",
+    sequence_length: options.SequenceLength = 128,
+    batch_size: options.BatchSize = 1,
+    accumulate: options.Accumulate = 1,
+    activation_checkpointing: options.ActivationCheckpointing = False,
+    lora_rank: options.LoraRank = None,
+    lora_alpha: options.LoraAlpha = None,
+    lora_targets: options.LoraTargets = None,
+    disk_speed: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="What each rank's disks move in a second, such as 3GB.",
+            show_default="measured",
+            rich_help_panel=_SPEEDS,
+        ),
+    ] = None,
+    tflops: Annotated[
+        float | None,
+        typer.Option(
+            min=1e-6,
+            callback=options.finite,
+            metavar="RATE",
+            help="What each rank's device sustains, in TFLOP/s.",
+            show_default="measured",
+            rich_help_panel=_SPEEDS,
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Estimate the disk, memory and time that `finetune` needs, from a model's config alone."""
+    disk_rate = options.read_size(disk_speed and disk_speed.removesuffix("/s"), "--disk-speed")
+    if disk_rate == 0:
+        raise typer.BadParameter("it must be above 0", param_hint="'--disk-speed'")
+    job = Planning(
+        model=model,
+        resources=options.read_resources(nvme_path, host_memory, device_memory),
+        recipe=options.read_recipe(
+            dtype,
+            sequence_length,
+            batch_size,
+            accumulate,
+            activation_checkpointing,
+            lora_rank,
+            lora_alpha,
+            lora_targets,
+        ),
+        ranks=ranks,
+        partition_weights=partition_weights,
+        disk_bytes_per_second=disk_rate,
+        flops_per_second=None if tflops is None else tflops * 1e12,
+        as_json=as_json,
+    )
+    from offload_core._cli.plan import run
+
+    run(job)
+
+
+@app.command(epilog="Example: offload tune /mnt/nvme")
+def tune(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A folder on the disk that you will swap to.")
+    ],
+    seconds: Annotated[
+        float, typer.Option(min=1, callback=options.finite, metavar="N", help="The longest to measure for.")
+    ] = 30,
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest I/O settings for a disk. It writes up to 8 GiB, and leaves nothing behind."""
+    from offload_core._cli.tune import run
+
+    run(folder, seconds, as_json)
+
+
+@app.command(epilog="Example: offload finetune openai-community/gpt2 --data text.txt --output tuned")
+def finetune(
+    model: options.Model,
+    steps: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many optimizer steps to take, in total.")
+    ] = 30,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            callback=options.finite,
+            metavar="RATE",
+            help="AdamW's learning rate.",
+            show_default="5e-5; 2e-4 with LoRA; or the checkpoint's",
+        ),
+    ] = None,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=_MAX_SEED, metavar="N", help="For the order of the data, dropout and adapters."
+        ),
+    ] = 0,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help='Plain text, or JSON Lines with "text", "messages", or "prompt" and "completion".',
+            show_default="Python's language reference",
+            rich_help_panel=_DATA,
+        ),
+    ] = None,
+    data_format: Annotated[
+        DataFormat,
+        typer.Option(
+            case_sensitive=False,
+            metavar="FORMAT",
+            help="text, jsonl, or auto: by each file's name and first line.",
+            rich_help_panel=_DATA,
+        ),
+    ] = DataFormat.AUTO,
+    eval_data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Held-out data, whose loss is taken before and after.", rich_help_panel=_DATA
+        ),
+    ] = None,
+    eval_every: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="STEPS", help="Take that loss this often too.", rich_help_panel=_DATA),
+    ] = None,
+    nvme_path: options.NvmePath = None,
+    host_memory: options.HostMemory = None,
+    device_memory: options.DeviceMemory = None,
+    io: options.Io = None,
+    partition_weights: options.PartitionWeights = True,
+    dtype: options.TrainingDtype = "float32",
+    sequence_length: options.SequenceLength = 128,
+    batch_size: options.BatchSize = 1,
+    accumulate: options.Accumulate = 1,
+    activation_checkpointing: options.ActivationCheckpointing = False,
+    lora_rank: options.LoraRank = None,
+    lora_alpha: options.LoraAlpha = None,
+    lora_targets: options.LoraTargets = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder to save to.",
+            show_default="a new folder, MODEL-finetuned",
+            rich_help_panel=_SAVING,
+        ),
+    ] = None,
+    save_every: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="STEPS",
+            help="Save to OUTPUT/checkpoint this often, and at the end.",
+            show_default="only on Ctrl-C or SIGTERM",
+            rich_help_panel=_SAVING,
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from OUTPUT/checkpoint.", rich_help_panel=_SAVING)
+    ] = False,
+    as_json: options.Json = False,
+) -> int:
+    """Fine-tune a model, or an adapter for it, with the training state on disk."""
+    if eval_every is not None and eval_data is None:
+        raise typer.BadParameter("--eval-every needs --eval-data")
+    job = Finetuning(
+        model=model,
+        resources=options.read_resources(nvme_path, host_memory, device_memory, io),
+        recipe=options.read_recipe(
+            dtype,
+            sequence_length,
+            batch_size,
+            accumulate,
+            activation_checkpointing,
+            lora_rank,
+            lora_alpha,
+            lora_targets,
+        ),
+        data=data,
+        data_format=data_format,
+        eval_data=eval_data,
+        eval_every=eval_every,
+        steps=steps,
+        learning_rate=learning_rate,
+        seed=seed,
+        output=output,
+        save_every=save_every,
+        resume=resume,
+        partition_weights=partition_weights,
+        as_json=as_json,
+    )
+    from offload_core._cli.finetune import run
+
+    return run(job)
+
+
+@app.command(epilog='Example: offload generate openai-community/gpt2 --prompt "Once upon a time"')
+def generate(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A causal language model, by Hugging Face name or folder; or an adapter's folder.",
+        ),
+    ],
+    prompt: Annotated[
+        str,
+        typer.Option(metavar="TEXT", help="The text to go on from, or to answer. - reads standard input."),
+    ],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message, for a chat.")] = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option(
+            "--chat/--no-chat",
+            help="Whether the prompt is a user's message.",
+            show_default="if the model has a chat template",
+        ),
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to write.")] = 128,
+    dtype: Annotated[
+        str, typer.Option(metavar="TYPE", help="float32, bfloat16, float16, or auto: as the model was saved.")
+    ] = "auto",
+    temperature: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            callback=options.finite,
+            metavar="T",
+            help="0 takes the likeliest token; more samples.",
+            rich_help_panel=_SAMPLING,
+        ),
+    ] = 0,
+    top_p: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            callback=options.finite,
+            metavar="P",
+            help="Sample from the likeliest tokens that add up to this.",
+            rich_help_panel=_SAMPLING,
+        ),
+    ] = 1,
+    seed: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=_MAX_SEED, metavar="N", help="Makes sampling repeatable.", rich_help_panel=_SAMPLING
+        ),
+    ] = None,
+    nvme_path: options.NvmePath = None,
+    host_memory: options.HostMemory = None,
+    device_memory: options.DeviceMemory = None,
+    io: options.Io = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write text with a model whose weights stay on disk, and print it as it comes."""
+    if top_p < 1 and temperature == 0:
+        raise typer.BadParameter("--top-p needs a --temperature above 0")
+    if system is not None and chat is False:
+        raise typer.BadParameter("--system cannot go with --no-chat")
+    job = Generation(
+        model=model,
+        resources=options.read_resources(nvme_path, host_memory, device_memory, io),
+        dtype=options.read_dtype(dtype, "auto", "float32", "bfloat16", "float16"),
+        prompt=prompt,
+        system=system,
+        chat=True if system is not None else chat,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        as_json=as_json,
+    )
+    from offload_core._cli.generate import run
+
+    run(job)

@@ -1,0 +1,127 @@
+"""`offload generate`: transformers' own `generate`, on a paged model."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+import torch
+
+from offload_core._cli import models
+from offload_core._cli.display import printable, say_json
+from offload_core._cli.jobs import Generation
+from offload_core._cli.machine import open_engine
+from offload_core._cli.text import find_non_text
+from offload_core._cli.tokens import Encoder
+from offload_core._errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def run(job: Generation) -> None:
+    prompt = _read_prompt(job)
+    with open_engine(job.resources) as engine:
+        base = models.adapter_base(job.model)
+        if base is not None:
+            models.require_peft()
+        config = models.load_config(base or job.model)
+        encoder = Encoder(models.load_tokenizer(base or job.model))
+        tokens = _encode(job, encoder, prompt)
+        limit = _new_token_limit(job, config, len(tokens))
+        model = engine.from_pretrained(
+            base or job.model, dtype="auto" if job.dtype == "auto" else getattr(torch, job.dtype)
+        )
+        if base is not None:
+            model = engine.offload(models.load_adapter(model, job.model))
+        torch.seed() if job.seed is None else torch.manual_seed(job.seed)
+        inputs, began = torch.tensor([tokens]).to(engine.device), time.perf_counter()
+        ends = _end_tokens(model, encoder.tokenizer)
+        new_tokens = (
+            model.eval()
+            .generate(
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                streamer=None if job.as_json else _streamer(encoder.tokenizer),
+                max_new_tokens=limit,
+                eos_token_id=ends or None,
+                pad_token_id=ends[0] if ends else None,
+                **_sampling(job),
+            )[0, len(tokens) :]
+            .tolist()
+        )
+        if job.as_json:
+            say_json(
+                {
+                    "text": encoder.tokenizer.decode(new_tokens, skip_special_tokens=True),
+                    "tokens": new_tokens,
+                    "prompt_tokens": len(tokens),
+                    "finish_reason": "stop" if new_tokens[-1] in ends else "length",
+                    "seconds": time.perf_counter() - began,
+                    "bytes_read": engine.stats().bytes_read,
+                }
+            )
+
+
+def _read_prompt(job: Generation) -> str:
+    prompt = job.prompt
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        prompt = prompt.replace("\r\n", "\n").removesuffix("\n")
+    if not prompt:
+        raise ConfigError("The prompt is empty. Give --prompt some text.")
+    if find_non_text(prompt + (job.system or "")) >= 0:
+        raise ConfigError("The prompt is not UTF-8 text. Convert it to UTF-8.")
+    return prompt
+
+
+def _encode(job: Generation, encoder: Encoder, prompt: str) -> list[int]:
+    if not (encoder.can_chat if job.chat is None else job.chat):
+        return encoder.prompt(prompt)
+    system = [] if job.system is None else [{"role": "system", "content": job.system}]
+    return encoder.chat([*system, {"role": "user", "content": prompt}], awaits_answer=True)
+
+
+def _new_token_limit(job: Generation, config: Any, prompt_length: int) -> int:
+    context = models.context_length(config)
+    if context is None or prompt_length + job.max_new_tokens <= context:
+        return job.max_new_tokens
+    if prompt_length >= context:
+        raise ConfigError(
+            f"The prompt has {prompt_length} tokens, and this model takes {context} in all. Shorten it."
+        )
+    logger.warning(
+        "This model takes %d tokens in all, so it can add only %d.", context, context - prompt_length
+    )
+    return context - prompt_length
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """The model's own, and the one that `offload finetune` teaches it to end with."""
+    own = model.generation_config.eos_token_id
+    ends = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def _sampling(job: Generation) -> dict[str, Any]:
+    """All of these are given, because the model's generation config may have its own."""
+    if job.temperature == 0:
+        return {"do_sample": False, "num_beams": 1, "temperature": None, "top_p": None, "top_k": None}
+    return {
+        "do_sample": True,
+        "num_beams": 1,
+        "temperature": float(job.temperature),
+        "top_p": job.top_p,
+        "top_k": 0,
+    }
+
+
+def _streamer(tokenizer: Any) -> Any:
+    import transformers
+
+    class Streamer(transformers.TextStreamer):
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            print(
+                printable(text) if sys.stdout.isatty() else text, end="\n" if stream_end else "", flush=True
+            )
+
+    return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

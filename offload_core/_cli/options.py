@@ -1,0 +1,183 @@
+"""The options that several commands share, and the reading of their values."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from offload_core._cli.jobs import Recipe, Resources
+from offload_core._errors import ConfigError
+from offload_core._sizes import parse_size
+
+MACHINE, STEP, LORA = "Memory and disk", "The training step", "LoRA"
+
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A causal language model: a Hugging Face name, or a folder.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
+NvmePath = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="DIR",
+        help="The folder to swap to. Repeat it to use several drives.",
+        show_default="the cache folder",
+        rich_help_panel=MACHINE,
+    ),
+]
+HostMemory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The size of the cache in RAM, such as 2GiB.",
+        show_default="1/4 of free RAM",
+        rich_help_panel=MACHINE,
+    ),
+]
+DeviceMemory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The size of the cache on a GPU.",
+        show_default="1/4 of its free memory",
+        rich_help_panel=MACHINE,
+    ),
+]
+Io = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SETTINGS", help="I/O settings, as `offload tune` prints them.", rich_help_panel=MACHINE
+    ),
+]
+PartitionWeights = Annotated[
+    bool,
+    typer.Option(
+        "--partition-weights/--whole-weights",
+        help="With several ranks: whether each stores a share of the weights, or all of them.",
+        rich_help_panel=MACHINE,
+    ),
+]
+TrainingDtype = Annotated[
+    str,
+    typer.Option(
+        metavar="TYPE",
+        help="The weights' type: float32, or bfloat16 with fp32 masters.",
+        rich_help_panel=STEP,
+    ),
+]
+SequenceLength = Annotated[
+    int, typer.Option(min=2, metavar="N", help="The most tokens in a sequence.", rich_help_panel=STEP)
+]
+BatchSize = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Sequences in a batch, on each rank.", rich_help_panel=STEP)
+]
+Accumulate = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Batches in each optimizer step.", rich_help_panel=STEP)
+]
+ActivationCheckpointing = Annotated[
+    bool,
+    typer.Option(
+        "--activation-checkpointing",
+        help="Compute activations again in the backward pass, to save memory.",
+        rich_help_panel=STEP,
+    ),
+]
+LoraRank = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="Train an adapter of this rank, such as 8, and freeze the model.",
+        show_default="train every weight",
+        rich_help_panel=LORA,
+    ),
+]
+LoraAlpha = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="N", help="The adapter's scale.", show_default="twice the rank", rich_help_panel=LORA
+    ),
+]
+LoraTargets = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES",
+        help="The layers to adapt, such as q_proj,v_proj.",
+        show_default="all-linear",
+        rich_help_panel=LORA,
+    ),
+]
+
+
+def finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number")
+    return value
+
+
+def read_size(text: str | None, option: str) -> int | None:
+    return None if text is None else parse_size(text, option)
+
+
+def read_dtype(text: str, *choices: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    if (name := _DTYPE_ALIASES.get(name, name)) not in choices:
+        raise typer.BadParameter(f"{text!r} is not one of {', '.join(choices)}", param_hint="'--dtype'")
+    return name
+
+
+def read_resources(
+    nvme_path: list[Path] | None, host_memory: str | None, device_memory: str | None, io: str | None = None
+) -> Resources:
+    return Resources(
+        nvme_path=nvme_path or None,
+        host_memory=read_size(host_memory, "--host-memory"),
+        device_memory=read_size(device_memory, "--device-memory"),
+        io=None if io is None else _read_io(io),
+    )
+
+
+def read_recipe(
+    dtype: str,
+    sequence_length: int,
+    batch_size: int,
+    accumulate: int,
+    activation_checkpointing: bool,
+    lora_rank: int | None,
+    lora_alpha: int | None,
+    lora_targets: str | None,
+) -> Recipe:
+    if lora_rank is not None:
+        lora_alpha = lora_alpha or 2 * lora_rank
+        lora_targets = ",".join(sorted(set((lora_targets or "").replace(",", " ").split()))) or "all-linear"
+    elif lora_alpha is not None or lora_targets is not None:
+        raise typer.BadParameter("--lora-alpha and --lora-targets need --lora-rank")
+    return Recipe(
+        # float16 would need loss scaling.
+        dtype=read_dtype(dtype, "float32", "bfloat16"),
+        sequence_length=sequence_length,
+        batch_size=batch_size,
+        accumulate=accumulate,
+        activation_checkpointing=activation_checkpointing,
+        lora_rank=lora_rank,
+        lora_alpha=lora_alpha,
+        lora_targets=lora_targets,
+    )
+
+
+def _read_io(text: str) -> dict[str, int]:
+    """Either of the forms that `offload tune` prints."""
+    try:
+        if text.lstrip().startswith("{"):
+            settings = json.loads(text)
+        else:
+            settings = dict(re.split(r"\s*=\s*", part.strip()) for part in text.split(","))
+    except ValueError as error:
+        raise ConfigError(
+            f"--io={text!r} is not a list of settings. Write it as block_size=1MiB,queue_depth=32."
+        ) from error
+    return {name: parse_size(value, f"--io {name}") for name, value in settings.items()}

@@ -1,0 +1,95 @@
+"""An ordinary training step and evaluation, on the public API."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from offload_core import AdamW, OffloadError
+from offload_core._cli.jobs import Recipe
+from offload_core._cli.team import Team
+from offload_core._cli.tokens import IGNORED, Example
+
+_MAX_GRADIENT_NORM = 1.0
+
+
+class Step(NamedTuple):
+    loss: float
+    gradient_norm: float
+    tokens: int
+
+
+@dataclass
+class Trainer:
+    """Every rank is given the same examples, and takes its share. Each target token weighs the same."""
+
+    model: Any
+    optimizer: AdamW
+    device: torch.device
+    recipe: Recipe
+    team: Team
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.recipe.batch_size * self.recipe.accumulate * self.team.size
+
+    def step(self, stream: Iterator[Example], number: int) -> Step:
+        examples = list(itertools.islice(stream, self.examples_per_step))
+        targets, own_loss = _count_targets(examples), 0.0
+        self.model.train()
+        for batch in list(_batched(examples, self.recipe.batch_size))[self.team.rank :: self.team.size]:
+            share = self._mean_loss(batch) * (_count_targets(batch) / targets)
+            (share * self.team.size).backward()  # the engine averages the ranks' gradients
+            own_loss += share.item()
+        loss = sum(self.team.gather(own_loss))
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM).item()
+        # Or the next checkpoint would replace a good one with weights that are NaN.
+        self.team.each(lambda: _check_finite(number, loss=loss, gradient=norm))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return Step(loss, norm, sum(len(example.tokens) for example in examples))
+
+    @torch.no_grad()
+    def evaluate(self, examples: Iterable[Example]) -> float:
+        """The mean loss of a target token."""
+        self.model.eval()
+        own_sum, targets = 0.0, 0
+        for joined in _batched(examples, self.recipe.batch_size * self.team.size):
+            batch = joined[self.team.rank :: self.team.size]
+            # A rank with no share of the last batch keeps in step with the others all the same.
+            own_sum += self._mean_loss(batch or joined[:1]).item() * _count_targets(batch)
+            targets += _count_targets(joined)
+        return sum(self.team.gather(own_sum)) / targets
+
+    def _mean_loss(self, batch: Sequence[Example]) -> torch.Tensor:
+        def padded(rows: Iterable[Any], filler: int) -> torch.Tensor:
+            tensors = [torch.as_tensor(row).long() for row in rows]
+            return pad_sequence(tensors, batch_first=True, padding_value=filler).to(self.device)
+
+        loss: torch.Tensor = self.model(
+            input_ids=padded((example.tokens for example in batch), 0),
+            attention_mask=padded((example.tokens >= 0 for example in batch), 0),
+            labels=padded((example.labels for example in batch), IGNORED),
+            use_cache=False,
+        ).loss
+        return loss
+
+
+def _batched(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
+    stream = iter(examples)
+    while batch := list(itertools.islice(stream, size)):
+        yield batch
+
+
+def _count_targets(examples: Iterable[Example]) -> int:
+    return sum(example.target_count for example in examples)
+
+
+def _check_finite(step: int, **values: float) -> None:
+    for what, value in values.items():
+        if not math.isfinite(value):
+            raise OffloadError(f"The {what} became {value} at step {step}. Try a lower --learning-rate.")

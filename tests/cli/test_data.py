@@ -1,0 +1,143 @@
+"""Data files, as people save them."""
+
+import codecs
+import itertools
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from offload_core import ConfigError
+from offload_core._cli.dataset import Dataset
+from offload_core._cli.jobs import DataFormat
+from offload_core._cli.tokens import IGNORED, Encoder
+from tests.cli.support import write, write_records
+
+TEXT = "Grüße, 世界\n\nsecond line\n"
+CHAT = [
+    {"role": "system", "content": "Be brief"},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "2+2?"},
+    {"role": "assistant", "content": "4"},
+]
+SAVERS = {
+    "plain": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "old Mac": lambda text: text.replace("\n", "\r").encode("utf-32"),
+}
+
+
+@pytest.fixture
+def read(tokenizer):
+    """Each example's text, and the part of it that is learned."""
+
+    def examples(path, length=128, data_format=DataFormat.AUTO):
+        return [
+            (tokenizer.decode(tokens.tolist()), tokenizer.decode(labels[labels != IGNORED].tolist()))
+            for tokens, labels in Dataset(Path(path), data_format, Encoder(tokenizer), length).in_order()
+        ]
+
+    return examples
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_files_as_people_save_them(read, saver):
+    Path("text").write_bytes(SAVERS[saver](TEXT))
+    assert read("text") == [(TEXT, TEXT)]
+    Path("records").write_bytes(SAVERS[saver]('\n{"text": "Grüße\u2028"}\n \n{"id": 1, "text": "世界"}'))
+    assert read("records") == [("Grüße\u2028<end>世界<end>",) * 2]
+
+
+def test_only_answers_are_learned(read):
+    write_records("data.jsonl", {"messages": CHAT}, {"prompt": "1+1=", "completion": "2", "text": None})
+    assert read("data.jsonl") == [
+        (
+            "system:Be brief<end>user:Hi<end>assistant:Hello<end>user:2+2?<end>assistant:4<end>",
+            "Hello<end>4<end>",
+        ),
+        ("1+1=2<end>", "2<end>"),
+    ]
+
+
+def test_text_that_spells_a_special_token_stays_text(tokenizer):
+    encoder, end = Encoder(tokenizer), tokenizer.eos_token_id
+    assert end not in encoder.text("a<end>b")
+    assert encoder.chat([{"role": "user", "content": "a<end>b"}]).count(end) == 1
+
+
+def test_long_records_are_cut_with_one_warning(read, caplog):
+    write_records(
+        "data.jsonl", {"prompt": "ab", "completion": "cdefg"}, {"prompt": "too long", "completion": "x"}
+    )
+    assert read("data.jsonl", length=4) == [("abcd", "cd")]
+    assert len(caplog.records) == 1 and "line 1, has 8 tokens" in caplog.text
+
+
+def test_json_can_be_read_as_text(read):
+    assert read(write("data.jsonl", '{"a": 1}'), data_format=DataFormat.TEXT) == [('{"a": 1}',) * 2]
+
+
+@pytest.mark.parametrize(
+    ("data", "pattern"),
+    [
+        (b"fine\n" * 50_000 + "Grüße".encode("cp1252"), "line 50001"),
+        ("text".encode("utf-16-le"), "line 1"),
+        ("text".encode("utf-16")[:-1], "cut short"),
+        (b" \n", "no text"),
+        (b"a", "nothing to learn"),
+    ],
+    ids=["legacy encoding", "no mark", "truncated", "blank", "one token"],
+)
+def test_text_that_cannot_be_read_is_refused(read, data, pattern):
+    Path("data").write_bytes(data)
+    with pytest.raises(ConfigError, match=pattern):
+        read("data")
+
+
+@pytest.mark.parametrize(
+    ("line", "pattern"),
+    [
+        ('{"text": "cut sh', "not JSON"),
+        ("[1, 2]", "not a JSON object"),
+        ('{"body": "x"}', 'needs "text".*"body"'),
+        ('{"text": 5}', "must be a string"),
+        ('{"text": "\\ud800"}', "not text"),
+        (json.dumps({"messages": CHAT[:2]}), "no answer"),
+        (json.dumps({"messages": [{"role": "human", "content": "x"}]}), '"role" is "human"'),
+    ],
+)
+def test_a_bad_record_is_refused_with_its_line(read, line, pattern):
+    with pytest.raises(ConfigError, match=f"data.jsonl, line 3.*{pattern}"):
+        read(write("data.jsonl", f'{{"text": "fine"}}\n\n{line}\n'))
+
+
+def test_chats_need_a_template(offload, gpt2):
+    data = write_records("data.jsonl", {"messages": CHAT})
+    offload("finetune", gpt2, "--data", data).assert_one_message("line 1: The model has no chat template")
+
+
+def test_every_token_is_used_once_in_each_epoch(tokenizer):
+    text = "\n".join(map(str, range(15_003)))
+    data = Dataset(write("data", text), DataFormat.AUTO, Encoder(tokenizer), 10)
+    stream = (tuple(example.tokens) for example in data.shuffled(seed=0))
+    in_order = [tuple(example.tokens) for example in data.in_order()]
+    assert list(itertools.chain(*in_order)) == tokenizer.encode(text)
+    first, second = (list(itertools.islice(stream, len(in_order))) for _ in range(2))
+    assert sorted(first) == sorted(second) == sorted(in_order) and first != second
+
+
+@pytest.mark.parametrize(
+    "line", ["word " * 200, json.dumps({"text": "word " * 200}) + "\n"], ids=["text", "jsonl"]
+)
+def test_a_large_file_is_streamed(tokenizer, line):
+    path = write("data", line * 40_000)
+    tracemalloc.start()
+    try:
+        next(Dataset(path, DataFormat.AUTO, Encoder(tokenizer), 16).shuffled(seed=0))
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
