@@ -62,6 +62,7 @@ def check_finetune(folder):
 if __name__ == "__main__":
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     check_files()
     with tempfile.TemporaryDirectory() as scratch:
         check_finetune(Path(scratch))
