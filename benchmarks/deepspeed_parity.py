@@ -77,6 +77,7 @@ CASES = {
     "own-optimizer": (3, "nvme", {"scheduler": DECAY}, ("DeepSpeedCPUAdam",)),
     "bf16": (3, "nvme", {"bf16": {"enabled": True}, "scheduler": DECAY}, ("zero.Init",)),
     "bf16-torch-adam": (2, None, {"bf16": {"enabled": True}}, ("torch.optim.AdamW",)),
+    "bf16-fp32-sums": (3, "cpu", {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}, ()),
     "fp16": (3, "cpu", {"fp16": FP16, "scheduler": DECAY}, ()),
 }
 

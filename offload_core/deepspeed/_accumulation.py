@@ -3,51 +3,81 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from offload_core._errors import OffloadError
+from offload_core.deepspeed._config import Config
+from offload_core.deepspeed._keys import ZERO
+from offload_core.deepspeed._update import HALF_DTYPES, weights_of, widened
 
 
 class Accumulation:
     # Of all engines, because one engine's loss may have come through another's model.
     _managed_passes: ClassVar[int] = 0
 
-    def __init__(self, weights: Iterable[torch.Tensor], steps: int, *, needs_loss_scale: bool) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, steps: int, config: Config) -> None:
         self.steps = steps
         self.has_run_forward = False
         self.has_scaled_loss = False
-        self._needs_loss_scale = needs_loss_scale
-        self._weights = list(weights)
+        self._awaits_update = False
+        self._needs_loss_scale = config["fp16.enabled"]
+        self._sums_in_fp32 = config.dtype("data_types.grad_accum_dtype") is torch.float32
+        # From stage 2 on, DeepSpeed's sums are out of reach of `zero_grad`, and scripts rely on that.
+        self._hides_gradients = config[f"{ZERO}.stage"] >= 2
         self._set_aside: dict[torch.Tensor, torch.Tensor] = {}
-        hook = functools.partial(_on_gradient, weakref.ref(self))
-        self._hooks = [weight.register_hook(hook) for weight in self._weights if weight.requires_grad]
+        self._fp32_sums: dict[torch.Tensor, torch.Tensor] = {}
+        self._weights: list[torch.Tensor] = []
+        self._hooks: list[RemovableHandle] = []
+        if optimizer is not None:
+            self._weights = list(dict.fromkeys([*model.parameters(), *weights_of(optimizer)]))
+            self._watch(optimizer)
 
     @contextlib.contextmanager
     def managed_backward(self) -> Iterator[None]:
         """For a pass whose loss has been divided and scaled already."""
-        self.put_back()
+        self._put_back()
+        self._awaits_update = True
         Accumulation._managed_passes += 1
         try:
             yield
         finally:
             Accumulation._managed_passes -= 1
 
-    def set_aside(self) -> None:
-        """From stage 2 on, DeepSpeed's sums are out of reach of `zero_grad`, and scripts rely on that."""
+    def carry_over(self) -> None:
+        """To the next micro-step."""
         for weight in self._weights:
-            if weight.grad is not None:
-                self._set_aside[weight], weight.grad = weight.grad, None
+            if (gradient := weight.grad) is None:
+                continue
+            if self._sums_in_fp32 and gradient.dtype in HALF_DTYPES and not gradient.is_sparse:
+                earlier = self._fp32_sums.get(weight)
+                self._fp32_sums[weight] = widened(gradient) if earlier is None else earlier.add_(gradient)
+                weight.grad = None
+            elif self._hides_gradients:
+                self._set_aside[weight], weight.grad = gradient, None
 
-    def put_back(self) -> None:
-        while self._set_aside:
-            weight, gradient = self._set_aside.popitem()
-            weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+    def collect(self) -> None:
+        """Put each whole sum in its weight's `grad`."""
+        self._put_back()
+        while self._fp32_sums:
+            weight, total = self._fp32_sums.popitem()
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            weight.grad.copy_(total.add_(weight.grad))
+
+    def begin_update(self) -> None:
+        self.collect()
+        self._awaits_update = False
 
     def clear(self) -> None:
+        self._awaits_update = False
         self._set_aside.clear()
+        self._fp32_sums.clear()
         for weight in self._weights:
             weight.grad = None
 
@@ -56,18 +86,41 @@ class Accumulation:
         for hook in self._hooks:
             hook.remove()
 
+    def _watch(self, optimizer: Optimizer) -> None:
+        self._hooks.append(optimizer.register_step_pre_hook(functools.partial(_on_step, weakref.ref(self))))
+        hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self)))
+        for weight in self._weights:
+            if weight.is_floating_point() or weight.is_complex():
+                required, weight.requires_grad = weight.requires_grad, True  # it may be unfrozen later
+                self._hooks.append(weight.register_hook(hook))
+                weight.requires_grad = required
+
+    def _put_back(self) -> None:
+        while self._set_aside:
+            weight, gradient = self._set_aside.popitem()
+            weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+
     def _adjusted(self, gradient: torch.Tensor) -> torch.Tensor | None:
         """A script may call `loss.backward()` itself, and DeepSpeed still divides by the steps."""
-        self.put_back()
+        self._put_back()
         if self._managed_passes or not self.has_run_forward:
             return None
         if self._needs_loss_scale and not self.has_scaled_loss:
             raise OffloadError(
                 "fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward()."
             )
+        self._awaits_update = True
         return gradient / self.steps if self.steps > 1 else None
 
 
 def _on_gradient(owner: "weakref.ref[Accumulation]", gradient: torch.Tensor | None) -> torch.Tensor | None:
     accumulation = owner()
     return None if accumulation is None or gradient is None else accumulation._adjusted(gradient)
+
+
+def _on_step(owner: "weakref.ref[Accumulation]", *_: Any) -> None:
+    if (accumulation := owner()) is not None and accumulation._awaits_update:
+        raise OffloadError(
+            "These gradients came through the DeepSpeed engine, which has yet to clip and unscale them. "
+            "Call engine.step() in place of optimizer.step()."
+        )

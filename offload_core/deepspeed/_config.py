@@ -121,6 +121,8 @@ class Config:
         row = ROWS[_row_key(key)]
         earlier_spelling, self._spellings[key] = self._spellings.get(key), spelling
         if literal(value) is None:  # no device, folder or optimizer, so as good as absent
+            if key == "gradient_clipping":
+                raise self.error(key, "has no value, and its default is not off. Write 0 for no clipping.")
             return
         if row.treatment is Treatment.REFUSED and not _asks_for_nothing(value, row.default):
             raise self.error(key, f"is not supported. {row.note} Remove the key.")

@@ -22,7 +22,7 @@ from offload_core.deepspeed._keys import ZERO
 from offload_core.deepspeed._loss_scale import LossScale, LossScaleState
 from offload_core.deepspeed._optimizers import optimizer_from, scheduler_from
 from offload_core.deepspeed._paging import Placement, place
-from offload_core.deepspeed._update import gradient_norm, update, weights_of
+from offload_core.deepspeed._update import gradient_norm, update
 
 logger = logging.getLogger(__name__)
 
@@ -54,14 +54,6 @@ class DeepSpeedEngine(nn.Module):
         self._micro_size, steps = config.batch(self.world_size, is_training=is_training)
         self._clipping: float = config["gradient_clipping"] if is_training else 0.0
         self._loss_scale = LossScale(config)
-        if steps > 1 and config.dtype("data_types.grad_accum_dtype") not in (
-            None,
-            config.half_dtype or torch.float32,
-        ):
-            raise config.error(
-                "data_types.grad_accum_dtype",
-                "is not the parameters' dtype, in which gradients add up. Remove it.",
-            )
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
         self._forced_boundary: bool | None = None
         self._gradient_norm: torch.Tensor | None = None
@@ -74,8 +66,7 @@ class DeepSpeedEngine(nn.Module):
         self.device = self.offload_engine.device
         self.optimizer = self._new_optimizer(optimizer, model_parameters) if is_training else None
         self.lr_scheduler = self._new_scheduler(lr_scheduler)
-        trained = [] if self.optimizer is None else [*model.parameters(), *weights_of(self.optimizer)]
-        self._accumulation = Accumulation(dict.fromkeys(trained), steps, needs_loss_scale=self.fp16_enabled())
+        self._accumulation = Accumulation(model, self.optimizer, steps, config)
         self._publish_scale(overflowed=False)
         live_engines[self] = None
 
@@ -102,6 +93,8 @@ class DeepSpeedEngine(nn.Module):
         loss = loss / self._accumulation.steps if scale_wrt_gas else loss
         with self._accumulation.managed_backward():
             self._scaled(loss).backward(retain_graph=retain_graph)
+        if self.is_gradient_accumulation_boundary():
+            self._accumulation.collect()  # the script may look at the gradients before the step
         return loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -114,12 +107,12 @@ class DeepSpeedEngine(nn.Module):
         optimizer = self._require_optimizer("step")
         self._was_step_applied = False
         if self.is_gradient_accumulation_boundary():
-            self._accumulation.put_back()
+            self._accumulation.begin_update()
             self._update(optimizer, lr_kwargs or {})
             self.global_steps += 1
             self.global_samples += self.train_batch_size()
-        elif self.zero_optimization_stage() >= 2:
-            self._accumulation.set_aside()
+        else:
+            self._accumulation.carry_over()
         self._accumulation.has_run_forward = self._accumulation.has_scaled_loss = False
         self.micro_steps += 1
 

@@ -38,6 +38,7 @@ def initialize(
         raise ConfigError(f"initialize() needs model=, a torch.nn.Module, and got {type(model).__name__}.")
     if mpu is not None or mesh_param is not None:
         raise UnsupportedError("Only data parallelism is built. Leave out mpu and mesh_param.")
+    _refuse_deepspeeds_own(model, optimizer)
     from_args = [getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config")]
     sources = [source for source in (config, config_params, *from_args) if source is not None]
     if not sources or any(source != sources[0] for source in sources):
@@ -48,6 +49,8 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     engine = DeepSpeedEngine(checked, model, optimizer, model_parameters, lr_scheduler)
     engine.collate_fn = collate_fn
+    if hasattr(args, "local_rank"):  # torchrun does not pass it
+        args.local_rank = engine.local_rank
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
@@ -61,3 +64,17 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group.add_argument("--deepscale", action="store_true", help=argparse.SUPPRESS)
     group.add_argument("--deepscale_config", help=argparse.SUPPRESS)
     return parser
+
+
+def _refuse_deepspeeds_own(model: nn.Module, optimizer: object) -> None:
+    """Where DeepSpeed is installed too, an import that was not changed still works."""
+    if any(hasattr(weight, "ds_id") for weight in model.parameters()):
+        raise ConfigError(
+            "DeepSpeed itself has partitioned this model, which leaves its weights empty. Remove transformers' "
+            "HfDeepSpeedConfig, and load with offload_core.deepspeed.zero.Init(config=config).from_pretrained(name)."
+        )
+    if type(optimizer).__module__.startswith("deepspeed."):
+        raise ConfigError(
+            f"This {type(optimizer).__name__} is DeepSpeed's own, whose kernels cannot update paged weights. Use "
+            "one from offload_core.deepspeed.ops.adam or torch.optim."
+        )

@@ -109,7 +109,7 @@ TABLE = (
     _honoured("fp16.min_loss_scale", Positive, 1, "An overflow that would go below it raises."),
     _honoured("data_types.buffer_dtype", _Dtype, None, "Casts the buffers, which otherwise keep their dtype."),
     _honoured("data_types.param_dtype", _Dtype, None, "Must agree with `bf16` and `fp16`."),
-    _honoured("data_types.grad_accum_dtype", _Dtype, None, "With accumulation, must be the parameters' dtype."),
+    _honoured("data_types.grad_accum_dtype", _Dtype, None, "`fp32` adds up half-precision gradients in fp32."),
     _honoured("optimizer.type", _Name, None, "`Adam`, `AdamW`, or a class in `torch.optim` other than `Muon`."),
     _honoured("optimizer.params.lr", Number, None, "0.001 for Adam."),
     _honoured("optimizer.params.betas", tuple[Beta, Beta], None, "0.9 and 0.999 for Adam.", auto_is_default=True),

@@ -1,6 +1,7 @@
 """Turns a config's buffer keys into an `Engine`, and puts a model on it."""
 
 import dataclasses
+import logging
 import os
 import weakref
 
@@ -11,8 +12,11 @@ from accelerators import Accelerator, AcceleratorError, CpuAccelerator, get_acce
 from offload_core._engine import Engine
 from offload_core._sizes import MIB
 from offload_core._tensor.paged import PagedTensor
+from offload_core.deepspeed import comm
 from offload_core.deepspeed._config import Config
 from offload_core.deepspeed._keys import OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, ZERO
+
+logger = logging.getLogger(__name__)
 
 _MIN_BUDGET_BYTES = MIB
 _CAST_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -29,6 +33,7 @@ class Placement:
     min_paged_bytes: int
     partition_weights: bool
     io: tuple[tuple[str, int], ...]
+    spans_ranks: bool
 
     @classmethod
     def of(cls, config: Config) -> "Placement":
@@ -53,6 +58,7 @@ class Placement:
             min_paged_bytes=config[f"{ZERO}.param_persistence_threshold"] * itemsize,
             partition_weights=config[f"{ZERO}.stage"] == 3,
             io=tuple(sorted(config.arguments("aio").items())),
+            spans_ranks=comm.get_world_size() > 1,
         )
 
     def new_engine(self) -> Engine:
@@ -66,6 +72,7 @@ class Placement:
             accelerator=accelerator,
             io=dict(self.io),
             partition_weights=self.partition_weights,
+            distributed=self.spans_ranks,
         )
 
 
@@ -83,7 +90,15 @@ def place(model: nn.Module, config: Config) -> Engine:
     cast(list(model.parameters()), config.half_dtype)
     cast(list(model.buffers()), config.dtype("data_types.buffer_dtype"))
     homes = [_homes[module] for module in model.modules() if module in _homes]
-    engine = next((engine for wish, engine in homes if wish == placement), None)
+    # Weights that the ranks already share cannot move to another engine.
+    wish, engine = next(
+        (home for home in homes if home[0] == placement or home[0].spans_ranks), (placement, None)
+    )
+    if wish != placement:
+        logger.warning(
+            "The ranks already share this model, so it keeps the stage, offload and buffer settings of its first "
+            "config. Give zero.Init and initialize the same one."
+        )
     paged = [weight for weight in model.parameters() if isinstance(weight, PagedTensor)]
     if engine is None or any(weight._handle.pager is not engine._pager for weight in paged):
         # What is paged cannot become plain again, so the new engine must take the smallest too.
@@ -94,7 +109,7 @@ def place(model: nn.Module, config: Config) -> Engine:
             weight.data = engine.offload(holder)[0].data
     engine.offload(model)
     for module in model.modules():
-        note_home(module, placement, engine)
+        note_home(module, wish, engine)
     return engine
 
 

@@ -40,11 +40,13 @@ def _rounded_down(value: object) -> object:
 
 
 def _path(value: object) -> object:
+    if isinstance(value, str):
+        return value.removesuffix(",")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _literals(value: object) -> object:
-    return [literal(item) for item in value] if isinstance(value, list | tuple) else literal(value)
+    return [literal(item) for item in value] if isinstance(value, list | tuple) else word(literal(value))
 
 
 Word = BeforeValidator(word)

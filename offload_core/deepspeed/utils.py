@@ -8,7 +8,7 @@ from torch import nn
 
 from offload_core._errors import ConfigError
 from offload_core._optim.adamw import AdamW
-from offload_core.deepspeed._engine import live_engines
+from offload_core.deepspeed._engine import DeepSpeedEngine, live_engines
 from offload_core.deepspeed._paging import plain_copy
 from offload_core.deepspeed._update import HALF_DTYPES, MASTER, current_master, weights_of, widened
 
@@ -44,10 +44,12 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """Between `backward` and `step`. As in DeepSpeed, it includes the fp16 loss scale."""
+    _collect_gradients(param)
     return None if param.grad is None else plain_copy(param.grad, torch.float32)
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
+    _collect_gradients(param)
     gradient = torch.zeros_like(param) if param.grad is None else param.grad
     _write(gradient, value)
     param.grad = gradient
@@ -97,9 +99,20 @@ class RepeatingLoader:
                 yield batch
 
 
+def _engine_of(param: torch.Tensor) -> DeepSpeedEngine | None:
+    for engine in reversed(list(live_engines)):
+        if engine.optimizer is not None and any(weight is param for weight in weights_of(engine.optimizer)):
+            return engine
+    return None
+
+
 def _optimizer_of(param: torch.Tensor) -> torch.optim.Optimizer | None:
-    optimizers = [engine.optimizer for engine in reversed(list(live_engines)) if engine.optimizer is not None]
-    return next((each for each in optimizers if any(weight is param for weight in weights_of(each))), None)
+    return None if (engine := _engine_of(param)) is None else engine.optimizer
+
+
+def _collect_gradients(param: torch.Tensor) -> None:
+    if (engine := _engine_of(param)) is not None:
+        engine._accumulation.collect()
 
 
 def _state(optimizer: torch.optim.Optimizer, param: torch.Tensor, key: str) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Building a model straight into pages, and editing weights that several ranks share."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,9 +52,12 @@ class Init:
         if mpu is not None or comm.get_world_size(data_parallel_group) != comm.get_world_size():
             raise UnsupportedError("All ranks are data-parallel. Leave out mpu and data_parallel_group.")
         self._dtype = dtype or checked.half_dtype
+        wish = Placement.of(checked)
+        if source is None:  # so that `initialize` can still move the weights
+            wish = dataclasses.replace(wish, spans_ranks=False)
         # A model's own constructor may open a block inside the script's.
         self._home: tuple[Placement, Engine] = (
-            _open_blocks[-1]._home if _open_blocks else (wish := Placement.of(checked), wish.new_engine())
+            _open_blocks[-1]._home if _open_blocks else (wish, wish.new_engine())
         )
         if module is not None:
             cast(list(module.parameters()), self._dtype)

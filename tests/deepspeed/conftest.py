@@ -1,0 +1,26 @@
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from offload_core.deepspeed import _config
+from tests.core.conftest import poison_free_frames, seed  # noqa: F401
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def as_a_new_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(_config, "_reported_keys", set())
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def close_engines():
+    yield
+    gc.collect()
