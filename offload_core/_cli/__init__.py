@@ -1,5 +1,7 @@
 """The `offload` command. torch is imported only once a command runs, so that `--help` is quick."""
 
+import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -27,3 +29,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         problem = error.format_message().rstrip(".")  # type: ignore[attr-defined]
         complain("error", f"{problem}. See `{command} --help`.")
         return 2
+    except Exception as error:
+        if os.environ.get("OFFLOAD_TRACEBACK"):
+            raise
+        complain("error", _explain(error))
+        return 1
+
+
+def _explain(error: Exception) -> str:
+    # By its words, because the CPU's allocator raises a plain RuntimeError.
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        return (
+            "Out of memory. Lower --host-memory, --device-memory, --batch-size or --sequence-length, or add "
+            "--activation-checkpointing. `offload plan` says how much a run needs."
+        )
+    cause = f"{type(error).__name__}: {error}".strip().rstrip(".")
+    return f"{cause}. This was not foreseen: set OFFLOAD_TRACEBACK=1 to see where it came from."

@@ -65,6 +65,15 @@ def logging_to_stderr() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_logging() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 class Reporter:
     """Tells of long work: a bar on a terminal, plain lines in a log, or a line of JSON for each event."""
 

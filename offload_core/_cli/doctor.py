@@ -1,8 +1,6 @@
 """`offload doctor`: what works on this machine, what does not, and the fix."""
 
-import contextlib
 import importlib.metadata
-import logging
 import mmap
 import os
 import platform
@@ -19,8 +17,8 @@ from rich.text import Text
 import accelerators
 from aio_kernels import ALIGNMENT, File, IoQueue, is_locked, locked_empty
 from aio_kernels._queue import ENGINES
-from offload_core._cli.display import say_json, show_table
-from offload_core._cli.machine import default_budget, file_system, nearest_existing, swap_folders
+from offload_core._cli.display import say_json, show_table, without_logging
+from offload_core._cli.machine import budget, file_system, nearest_existing, swap_folders
 from offload_core._sizes import GIB, MIB, format_size
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "error": "red"}
@@ -46,7 +44,7 @@ class Finding:
 
 def run(nvme_path: Sequence[Path] | None, as_json: bool) -> int:
     """Returns the exit status: 1 if an engine could not work here."""
-    with _without_warnings():
+    with without_logging():  # each warning would only repeat a finding
         findings = [*_software(), *_backends(), *_io_engines(), *_memory()]
         for folder in swap_folders(nvme_path):
             findings += _folder(folder)
@@ -62,16 +60,6 @@ def _rows(finding: Finding) -> Iterator[tuple[Text | str, ...]]:
     yield Text(finding.status, _STYLES[finding.status]), finding.check, finding.detail
     if finding.fix is not None:
         yield "", "", f"Fix: {finding.fix}"
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Each would only repeat a finding."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _software() -> Iterator[Finding]:
@@ -154,7 +142,7 @@ def _io_engines() -> Iterator[Finding]:
 
 def _memory() -> Iterator[Finding]:
     host = accelerators.CpuAccelerator()
-    info, cache_bytes = host.memory_info(), default_budget(host)
+    info, cache_bytes = host.memory_info(), budget(None, "--host-memory", host)
     machine_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     is_limited = info.total_bytes < machine_bytes - MIB
     limit = f" (a cgroup's limit; the machine has {format_size(machine_bytes)})" if is_limited else ""

@@ -42,8 +42,7 @@ def run(job: Finetuning) -> int:
     """Returns the exit status."""
     with assemble() as team:
         output = team.leader(lambda: destination.choose_output(job))
-        options = {} if job.partition_weights else {"partition_weights": False}
-        with open_engine(job.resources, **options) as engine:
+        with open_engine(job.resources, partition_weights=job.partition_weights) as engine:
             inputs = team.each(lambda: _read_inputs(job, team))
             team.agree(
                 inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
@@ -56,8 +55,9 @@ def run(job: Finetuning) -> int:
 def _read_inputs(job: Finetuning, team: Team) -> _Inputs:
     models.check_recipe(models.load_config(job.model), job.recipe)
     encoder = Encoder(models.load_tokenizer(job.model))
-    data = Dataset(job.data, job.data_format, encoder, job.recipe.sequence_length)
-    held_out = job.eval_data and Dataset(job.eval_data, job.data_format, encoder, job.recipe.sequence_length)
+    reading = job.data_format, encoder, job.recipe.sequence_length
+    data = Dataset(job.data, *reading)
+    held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
     settings = settings_of(job, ranks=team.size, data=data.checksum, tokenizer=encoder.checksum())
     return _Inputs(encoder.tokenizer, data, held_out, settings)
 

@@ -53,5 +53,5 @@ def swap_folders(nvme_path: Sequence[Path] | None) -> list[Path]:
     return _folders(nvme_path)
 
 
-def default_budget(place: Accelerator) -> int:
-    return _budget(None, "", place)
+def budget(nbytes: int | None, option: str, place: Accelerator) -> int:
+    return _budget(nbytes, option, place)

@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from offload_core._cli.jobs import Recipe
 from offload_core._errors import ConfigError, LoadError, OffloadError
 from offload_core._loading import require_transformers
@@ -26,7 +28,15 @@ def load_config(name: str) -> Any:
     # Left unset, transformers would stop to ask.
     options = {"trust_remote_code": False}
     config = _load_config(os.path.expanduser(name), transformers.AutoModelForCausalLM, {}, options)[0]
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    # BERT and its kin can be built as one, but would see the very token that they are to predict.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    )
+    if (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        or is_encoder
+        or config.is_encoder_decoder
+    ):
         raise LoadError(
             f"{name} is a {config.model_type!r} model, and this command takes only causal language models. "
             "Load it from Python, with Engine.from_pretrained."
@@ -68,14 +78,20 @@ def check_recipe(config: Any, recipe: Recipe) -> None:
 
 def prepare(model: Any, recipe: Recipe) -> Any:
     """The model to train, which with LoRA is a wrapper around this one."""
-    # transformers picks the loss by the class's name, and warns of a name like GPT2LMHeadModel.
-    model.loss_type = model.loss_type or "ForCausalLM"
     if recipe.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise ConfigError(f"{type(model).__name__} cannot do --activation-checkpointing. Leave it out.")
         # The older name warns in the versions that have the newer. Neither is reentrant in transformers 5.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     return model if recipe.lora_rank is None else _add_lora(model, recipe)
+
+
+def build_without_weights(config: Any, recipe: Recipe) -> Any:
+    import transformers
+
+    with torch.device("meta"):
+        dtype = getattr(torch, recipe.dtype)
+        return prepare(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), recipe)
 
 
 def adapter_base(name: str) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from offload_core import AdamW, OffloadError
@@ -70,13 +71,16 @@ class Trainer:
             tensors = [torch.as_tensor(row).long() for row in rows]
             return pad_sequence(tensors, batch_first=True, padding_value=filler).to(self.device)
 
-        loss: torch.Tensor = self.model(
-            input_ids=padded((example.tokens for example in batch), 0),
-            attention_mask=padded((example.tokens >= 0 for example in batch), 0),
-            labels=padded((example.labels for example in batch), IGNORED),
-            use_cache=False,
-        ).loss
-        return loss
+        # The padding comes last, so no real token sees it, and it needs no mask.
+        tokens = padded((example.tokens for example in batch), 0)
+        return next_token_loss(self.model, tokens, padded((example.labels for example in batch), IGNORED))
+
+
+def next_token_loss(model: Any, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Not the model's own loss: some shift the labels by one token, and some expect that of the caller."""
+    logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED)
 
 
 def _batched(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:

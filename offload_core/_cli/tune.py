@@ -78,7 +78,8 @@ def search(default: Settings, measure: Callable[[Settings], float], is_late: Cal
     """One trial each picks the finalists. The luckiest would win that, so they meet the default afresh, in turns."""
     heats = {settings: measure(settings) for settings in _CANDIDATES if not is_late()}
     finalists = sorted(heats, key=lambda settings: -heats[settings])[:_FINALISTS]
-    rates = {default: [measure(default)]} | {settings: [] for settings in finalists if settings != default}
+    rates: dict[Settings, list[float]] = {settings: [] for settings in (default, *finalists)}
+    rates[default].append(measure(default))
     for round_number in range(_FINAL_ROUNDS):
         for settings, seen in rates.items():
             if len(seen) <= round_number and not is_late():

@@ -1,0 +1,117 @@
+"""Compares `offload plan` with real runs of `offload finetune`, by the kernel's counters.
+
+    python -m benchmarks.plan_check --folder /mnt/nvme
+
+It prints a Markdown table, and exits with 1 if a size other than the reads is off by more than 10 %.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# No torch here: a child's peak memory starts from its parent's.
+COMMAND = [sys.executable, "-m", "offload_core"]
+MIB = 1 << 20
+TOLERANCE = 0.1
+# Less than this is the file system's own bookkeeping.
+NEGLIGIBLE_BYTES = 2 * MIB
+# The first two steps make the state and learn the order, and the last saves a checkpoint.
+WARM_STEPS, MEASURED_STEPS = 2, 2
+CASES = (
+    "distilbert/distilgpt2 --host-memory 128MiB",
+    "distilbert/distilgpt2 --host-memory 512MiB --accumulate 2",
+    "distilbert/distilgpt2 --host-memory 2GiB",
+    "openai-community/gpt2 --host-memory 256MiB",
+    "openai-community/gpt2 --host-memory 128MiB --lora-rank 8",
+    "openai-community/gpt2 --host-memory 256MiB --batch-size 4 --activation-checkpointing",
+)
+SIZES = {
+    "ram_bytes": "Peak RAM",
+    "swap_bytes": "Swap file",
+    "output_bytes": "Result",
+    "checkpoint_bytes": "Checkpoint",
+    "bytes_written_per_step": "Written a step",
+    "bytes_read_per_step": "Read a step",
+}
+
+
+def measure(options, folder):
+    swap, output, last = folder / "swap", folder / "output", WARM_STEPS + MEASURED_STEPS + 1
+    command = [*COMMAND, "finetune", *options, "--json", "--nvme-path", swap, "--output", output]
+    command += ["--steps", str(last), "--save-every", str(last)]
+    counters, seconds, swap_bytes = {}, {}, 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        proc = Path("/proc", str(process.pid))
+        for event in map(json.loads, process.stdout):
+            if event["event"] == "step" and event["step"] < last:
+                counters[event["step"]] = dict(map(str.split, (proc / "io").read_text().splitlines()))
+                seconds[event["step"]] = event["seconds"]
+                swap_bytes = max(swap_bytes, allocated_bytes(proc, swap))
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"This failed: {shlex.join(map(str, command))}")
+
+    def per_step(name):
+        return (int(counters[last - 1][name]) - int(counters[WARM_STEPS][name])) / MEASURED_STEPS
+
+    return {
+        "ram_bytes": usage.ru_maxrss * 1024,
+        "swap_bytes": swap_bytes,
+        "output_bytes": sum(file.stat().st_size for file in output.glob("*.safetensors")),
+        "checkpoint_bytes": sum(file.stat().st_size for file in (output / "checkpoint").iterdir()),
+        "bytes_written_per_step": per_step("write_bytes:"),
+        "bytes_read_per_step": per_step("read_bytes:"),
+        "step_seconds": sum(seconds[step] for step in range(WARM_STEPS + 1, last)) / MEASURED_STEPS,
+    }
+
+
+def allocated_bytes(proc, folder):
+    """The swap file has no name, so it is found among the process's open files."""
+    total = 0
+    for link in (proc / "fd").iterdir():
+        try:
+            if link.readlink().is_relative_to(folder):
+                total = max(total, link.stat().st_blocks * 512)
+        except FileNotFoundError:
+            continue
+    return total
+
+
+def plan(options, folder):
+    command = [*COMMAND, "plan", *options, "--json", "--nvme-path", folder]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=CASES, help="a model and its options, in quotes")
+    parser.add_argument("--folder", type=Path, default=Path(), help="where to swap and save")
+    parser.add_argument("--times", action="store_true", help="show step times too; they are not judged")
+    arguments = parser.parse_args()
+    titles = ["Planned / measured, MiB", *SIZES.values(), *(["Seconds a step"] if arguments.times else [])]
+    print("| " + " | ".join(titles) + " |\n" + "|---" * len(titles) + "|")
+    misses = 0
+    for case in arguments.cases:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+            options, folder = shlex.split(case), Path(name).resolve()
+            planned, measured = plan(options, folder), measure(options, folder)
+        cells = [f"`{case}`"]
+        for size in SIZES:
+            is_off = abs(planned[size] - measured[size]) > max(TOLERANCE * measured[size], NEGLIGIBLE_BYTES)
+            cells.append(
+                f"{planned[size] / MIB:.0f} / {measured[size] / MIB:.0f}{' (off)' if is_off else ''}"
+            )
+            misses += is_off and size != "bytes_read_per_step"  # reads only feed the estimate of time
+        if arguments.times:
+            cells.append(f"{planned['step_seconds']:.2f} / {measured['step_seconds']:.2f}")
+        print("| " + " | ".join(cells) + " |", flush=True)
+    return 1 if misses else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+"""The space and the disk traffic that one rank of `offload finetune` needs, from the shapes of the weights.
+
+The rules for traffic and for the heap's waste are fitted to runs. benchmarks/plan_check.py checks them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from offload_core._cli.footprint import Footprint
+from offload_core._cli.jobs import Planning
+from offload_core._sizes import KIB, MIB
+from offload_core._tensor import large
+
+_MIN_PAGED_BYTES = 64 * KIB
+_TOKENIZER_BYTES_PER_WORD = 600
+# Code that only a real step touches, and the buffers of the libraries that it calls.
+_RUNTIME_BYTES = 30 * MIB
+# What glibc keeps of freed activations, between two trims.
+_HEAP_WASTE, _MAX_HEAP_WASTE_BYTES = 0.4, 128 * MIB
+
+
+def never_whole_bytes(host_bytes: int) -> int:
+    """The gradient of an embedding or a linear layer that is larger than this is paged from birth."""
+    return max(large._NEVER_PAGED_BYTES, min(host_bytes, large._ALWAYS_PAGED_BYTES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    swap_bytes: int
+    bytes_written_per_step: int
+    bytes_read_per_step: int
+    host_cache_bytes: int
+    device_cache_bytes: int
+    unpaged_bytes: int  # small weights with their gradients and state, and buffers
+
+
+def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> int:
+    """The rest of the budget is for weights that are gathered from other ranks."""
+    return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
+
+
+def process_bytes(imported_bytes: int, config: Any, activation_bytes: int) -> int:
+    """What the process holds besides tensors."""
+    tokenizer = _TOKENIZER_BYTES_PER_WORD * int(getattr(config.get_text_config(), "vocab_size", 0))
+    waste = min(int(_HEAP_WASTE * activation_bytes), _MAX_HEAP_WASTE_BYTES)
+    return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
+
+
+def estimate(
+    model: Any, job: Planning, saved_dtype: torch.dtype, host_bytes: int, device_bytes: int
+) -> Needs:
+    """`device_bytes` is 0 if the host computes."""
+    batches, weight_ranks = job.recipe.accumulate, job.ranks if job.partition_weights else 1
+    host_cache = cache_bytes(job, host_bytes, computes_there=not device_bytes)
+    paged = [weight for weight in model.parameters() if weight.nbytes >= _MIN_PAGED_BYTES]
+    whole = Footprint.of(paged)
+    weights, gradients = whole.weights // weight_ranks, whole.trained // job.ranks
+    optimizer = whole.optimizer // job.ranks
+    # transformers makes a stack of experts out of many saved tensors.
+    in_place = sum(w.nbytes for w in paged if not w.requires_grad and w.dtype == saved_dtype and w.dim() < 3)
+
+    table, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
+    looked_up = table.nbytes // weight_ranks if table is not head and table.nbytes >= _MIN_PAGED_BYTES else 0
+    # A gradient that is paged from birth has pages of its own until it is added to the weight's.
+    spare = 0
+    if table.requires_grad and table.nbytes > never_whole_bytes(host_cache):
+        spare = table.nbytes * (2 * (table is head) + (batches > 1))
+
+    state = weights + gradients + optimizer + spare
+    written = read = 0.0
+    if state > host_cache:
+        # Room must be cleared for the largest weight that is held whole, again and again.
+        largest = max((weight.nbytes for weight in paged if weight.nbytes <= host_cache), default=0)
+        kept = max(host_cache - largest // weight_ranks, 0) / state
+        # Only a gradient can be dropped before it is written. The rest is written even if it stays cached.
+        gradients_lost = max(1 - kept * (2 if batches == 1 else 1), 0)
+        written = whole.trained // weight_ranks + optimizer + batches * (gradients * gradients_lost + spare)
+        passes = batches * (2 * (weights - looked_up) + gradients + spare)
+        updates = optimizer + (looked_up or table.nbytes // job.ranks) * table.requires_grad
+        read = (passes + updates + gradients * (batches > 1)) * (1 - kept)
+
+    reserves_swap = state > host_cache or job.resources.nvme_path is not None
+    everything = Footprint.of(model.parameters()).training_state + sum(b.nbytes for b in model.buffers())
+    return Needs(
+        swap_bytes=state - in_place // weight_ranks if reserves_swap else 0,
+        bytes_written_per_step=round(written),
+        bytes_read_per_step=round(read),
+        host_cache_bytes=min(host_cache, state) + min(host_bytes - host_cache, whole.weights),
+        device_cache_bytes=min(device_bytes, whole.weights + whole.trained),
+        unpaged_bytes=everything - whole.training_state,
+    )

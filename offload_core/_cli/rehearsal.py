@@ -1,0 +1,126 @@
+"""Runs one batch on tensors that have shapes and no bytes, to count its memory and its arithmetic."""
+
+import logging
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+# torch has no public names for these. The meta device picks other kernels, and refuses transformers' masks.
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from offload_core._cli.display import without_logging
+from offload_core._cli.jobs import Recipe
+from offload_core._cli.training import next_token_loss
+from offload_core._tensor import large
+
+logger = logging.getLogger(__name__)
+
+
+class Work(NamedTuple):
+    """Of the forward and backward pass of one batch."""
+
+    peak_bytes: int  # activations, and gradients that are not paged yet
+    flops: int
+
+
+def rehearse(model: Any, recipe: Recipe, never_whole_bytes: int) -> Work:
+    """`model` is on the meta device, and is of no further use."""
+    try:
+        # torch logs a traceback for an op that fails, before it raises.
+        with without_logging(), FakeTensorMode(allow_non_fake_inputs=True):
+            _make_fake(model)
+            tokens = torch.zeros(recipe.batch_size, recipe.sequence_length, dtype=torch.long)
+            with _Counter(model, never_whole_bytes) as counter:
+                next_token_loss(model.train(), tokens, tokens).backward()
+    except Exception as error:  # a model's code may need values, and can fail in any way without them
+        logger.warning(
+            "This model cannot run without its weights (%s), so its activations and time are a rule of thumb.",
+            type(error).__name__,
+        )
+        return _rule_of_thumb(model, recipe)
+    return Work(counter.peak_bytes, counter.flops)
+
+
+def _rule_of_thumb(model: Any, recipe: Recipe) -> Work:
+    """Each matrix keeps its input and its output for the backward pass, which costs two forward passes."""
+    tokens = recipe.batch_size * recipe.sequence_length
+    matrices = [weight for weight in model.parameters() if weight.dim() >= 2]
+    return Work(
+        peak_bytes=tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices),
+        flops=6 * tokens * sum(weight.numel() for weight in matrices),
+    )
+
+
+def _make_fake(model: nn.Module) -> None:
+    """Unlike `to_empty`, this keeps ties."""
+    fakes: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor not in fakes:
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+                if isinstance(tensor, nn.Parameter):
+                    fake = nn.Parameter(fake, tensor.requires_grad)
+                if fake.requires_grad:
+                    fake.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+                fakes[tensor] = fake
+            setattr(module, name, fakes[tensor])
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self, model: nn.Module, never_whole_bytes: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops = self.peak_bytes = self._live_bytes = 0
+        self._known = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
+        self._never_whole_bytes = never_whole_bytes
+        self._large_shapes = {
+            layer.weight.shape
+            for layer in model.modules()
+            if isinstance(layer, nn.Linear | nn.Embedding)
+            and layer.weight.requires_grad
+            and layer.weight.nbytes > min(self._never_whole_bytes, large._HEAP_LIMIT_BYTES)
+        }
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        if name == "_grouped_mm":
+            result = _grouped_product(*args[:3])
+            self.flops += 2 * args[0].numel() * result.size(-1)
+        else:
+            result = op(*args, **kwargs)
+            if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+                self.flops += _attention_flops(name, args)
+            elif formula := flop_registry.get(op.overloadpacket):
+                self.flops += formula(*args, **kwargs, out_val=result)
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage()) not in self._known:
+                self._known.add(storage)
+                if not self._takes_no_memory(name, tensor):
+                    self._add(storage.nbytes())
+                    weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, nbytes: int) -> None:
+        self._live_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+
+    def _takes_no_memory(self, op_name: str, tensor: torch.Tensor) -> bool:
+        """The engine writes a large gradient straight into pages, or else only its rows that are not zero."""
+        return tensor.shape in self._large_shapes and (
+            tensor.nbytes > self._never_whole_bytes or op_name != "mm"
+        )
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """torch's own rule for its shape takes only bfloat16."""
+    groups = [len(offsets)] if left.dim() == right.dim() == 2 else []
+    return left.new_empty(*groups, left.size(-2), right.size(-1))
+
+
+def _attention_flops(name: str, args: Any) -> int:
+    is_backward = name.endswith("backward")
+    query, key = args[1:3] if is_backward else args[:2]
+    return (10 if is_backward else 4) * int(query.numel() * key.size(-2))
