@@ -64,7 +64,10 @@ class HostCache:
 
     def prefetch(self, span: Span, tick: int) -> bool:
         """Start reading a span that is due at `tick`, unless that would wait or evict something sooner."""
-        absent = [page for page in span.pages if page.is_on_disk_only and not span.replaces(page)]
+        # A pinned page with no bytes is about to be overwritten. As a prefetch, it could be dropped unsaved.
+        absent = [
+            page for page in span.pages if page.is_on_disk_only and not (page.pinned or span.replaces(page))
+        ]
         for page in span.pages:
             page.next_use_tick = tick
             if page.frame is not None:
