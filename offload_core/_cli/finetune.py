@@ -53,8 +53,9 @@ def run(job: Finetuning) -> int:
 
 
 def _read_inputs(job: Finetuning, team: Team) -> _Inputs:
-    models.check_recipe(models.load_config(job.model), job.recipe)
-    encoder = Encoder(models.load_tokenizer(job.model))
+    config = models.load_config(job.model)
+    models.check_recipe(config, job.recipe)
+    encoder = Encoder(models.load_tokenizer(job.model, config))
     reading = job.data_format, encoder, job.recipe.sequence_length
     data = Dataset(job.data, *reading)
     held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
@@ -67,8 +68,7 @@ class _Run:
         self.job, self.team, self.engine, self.inputs, self.output = job, team, engine, inputs, output
         self.reporter = Reporter(as_json=job.as_json, is_silent=not team.is_leader)
         self.is_adapter = job.recipe.lora_rank is not None
-        torch.manual_seed(job.seed)
-        loaded = engine.from_pretrained(job.model, dtype=getattr(torch, job.recipe.dtype))
+        loaded = models.load_model(engine, job.model, job.recipe.dtype)
         torch.manual_seed(job.seed)
         self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe)))
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]

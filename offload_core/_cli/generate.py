@@ -25,12 +25,10 @@ def run(job: Generation) -> None:
         if base is not None:
             models.require_peft()
         config = models.load_config(base or job.model)
-        encoder = Encoder(models.load_tokenizer(base or job.model))
+        encoder = Encoder(models.load_tokenizer(base or job.model, config))
         tokens = _encode(job, encoder, prompt)
         limit = _new_token_limit(job, config, len(tokens))
-        model = engine.from_pretrained(
-            base or job.model, dtype="auto" if job.dtype == "auto" else getattr(torch, job.dtype)
-        )
+        model = models.load_model(engine, base or job.model, job.dtype)
         if base is not None:
             model = engine.offload(models.load_adapter(model, job.model))
         torch.seed() if job.seed is None else torch.manual_seed(job.seed)
@@ -49,13 +47,16 @@ def run(job: Generation) -> None:
             )[0, len(tokens) :]
             .tolist()
         )
+        has_ended = new_tokens[-1] in ends
+        if limit < job.max_new_tokens and not has_ended:
+            logger.warning("The model's context is full, so it could add only %d tokens.", limit)
         if job.as_json:
             say_json(
                 {
                     "text": encoder.tokenizer.decode(new_tokens, skip_special_tokens=True),
                     "tokens": new_tokens,
                     "prompt_tokens": len(tokens),
-                    "finish_reason": "stop" if new_tokens[-1] in ends else "length",
+                    "finish_reason": "stop" if has_ended else "length",
                     "seconds": time.perf_counter() - began,
                     "bytes_read": engine.stats().bytes_read,
                 }
@@ -89,9 +90,6 @@ def _new_token_limit(job: Generation, config: Any, prompt_length: int) -> int:
         raise ConfigError(
             f"The prompt has {prompt_length} tokens, and this model takes {context} in all. Shorten it."
         )
-    logger.warning(
-        "This model takes %d tokens in all, so it can add only %d.", context, context - prompt_length
-    )
     return context - prompt_length
 
 

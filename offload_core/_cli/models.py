@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import os
 import warnings
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import Any
 
 import torch
 
+from offload_core import Engine
 from offload_core._cli.jobs import Recipe
 from offload_core._errors import ConfigError, LoadError, OffloadError
 from offload_core._loading import require_transformers
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -46,7 +50,28 @@ def load_config(name: str) -> Any:
     return config
 
 
-def load_tokenizer(name: str) -> Any:
+def load_model(engine: Engine, name: str, dtype: str) -> Any:
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # or it prints a table of what is reported below
+    try:
+        model, report = engine.from_pretrained(
+            name, dtype=dtype if dtype == "auto" else getattr(torch, dtype), output_loading_info=True
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if missing := sorted(report["missing_keys"]):
+        raise LoadError(
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
+            "Download or copy the model again, with the config that it was saved with."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        logger.warning("%s has %d weights that are not used, such as %s.", name, len(unused), unused[0])
+    return model
+
+
+def load_tokenizer(name: str, config: Any) -> Any:
     import transformers
 
     try:
@@ -58,6 +83,14 @@ def load_tokenizer(name: str) -> Any:
     # Given a folder without one, transformers can build a tokenizer that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LoadError(f"{name} has no tokenizer. Save one beside the model.")
+    # Not len(): many models leave out a padding token that was added later.
+    if tokenizer.vocab_size > (
+        known := getattr(config.get_text_config(), "vocab_size", tokenizer.vocab_size)
+    ):
+        raise LoadError(
+            f"The tokenizer of {name} has {tokenizer.vocab_size} tokens, and the model knows only {known}. "
+            "Save the model's own tokenizer beside it."
+        )
     return tokenizer
 
 

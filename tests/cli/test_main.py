@@ -1,0 +1,118 @@
+"""What all commands share: help, exit statuses, errors and progress."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from offload_core._cli import doctor
+from tests.cli.support import COMMAND, NUMBERS, in_a_process, write
+
+COMMANDS = ["doctor", "plan", "tune", "finetune", "generate"]
+MODEL_COMMANDS = [["plan"], ["finetune"], ["generate", "--prompt", "Hi"]]
+
+
+def test_help_does_not_import_torch():
+    result = in_a_process("finetune", "--help", env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.status == 0 and "typer" in result.stderr and "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_with_an_example(offload, command):
+    assert command in offload().stdout
+    result = offload(command, "-h")
+    assert result.status == 0 and f"Example: offload {command}" in result.stdout and "--json" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pattern"),
+    [
+        (["train"], "No such command 'train'"),
+        (["finetune"], "Missing argument 'MODEL'. See `offload finetune --help`"),
+        (["finetune", "m", "--step", 3], "--steps"),
+        (["finetune", "m", "--steps", 0], "--steps"),
+        (["finetune", "m", "--learning-rate", "inf"], "not a finite number"),
+        (["finetune", "m", "--dtype", "fp16"], "not one of float32, bfloat16"),
+        (["finetune", "m", "--lora-alpha", 3], "need --lora-rank"),
+        (["finetune", "m", "--eval-every", 3], "needs --eval-data"),
+        (["generate", "m", "--prompt", "x", "--top-p", 0.5], "needs a --temperature"),
+        (["plan", "m", "--disk-speed", 0], "above 0"),
+    ],
+)
+def test_wrong_usage(offload, arguments, pattern):
+    offload(*arguments).assert_one_message(pattern, status=2)
+
+
+@pytest.mark.parametrize("command", MODEL_COMMANDS)
+def test_models_that_cannot_be_used(offload, monkeypatch, command):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offload(*command, "nobody/nothing").assert_one_message("'nobody/nothing'.*Check the name")
+    offload(*command, ".").assert_one_message("has no config.json")
+    for config in (transformers.BertConfig(), transformers.BartConfig(), transformers.T5Config()):
+        config.save_pretrained("other")
+        offload(*command, "other").assert_one_message("takes only causal language models")
+    write("other/config.json", '{"model_type": "gpt2",')
+    offload(*command, "other").assert_one_message("Cannot load a model from other")
+
+
+@pytest.mark.parametrize("command", MODEL_COMMANDS[1:])
+@pytest.mark.parametrize(
+    ("missing", "pattern"), [("tokenizer*", "tokenizer.*Save one"), ("*.safetensors", "no weights")]
+)
+def test_a_model_that_lacks_files(offload, gpt2, command, missing, pattern):
+    shutil.copytree(gpt2, "model", ignore=shutil.ignore_patterns(missing))
+    offload(*command, "model").assert_one_message(pattern)
+
+
+@pytest.mark.parametrize("command", MODEL_COMMANDS[1:])
+def test_a_model_that_lacks_weights_is_not_filled_up_at_random(offload, gpt2, command):
+    shutil.copytree(gpt2, "model")
+    config = json.loads(Path("model/config.json").read_text())
+    write("model/config.json", json.dumps(config | {"n_layer": 2}))
+    offload(*command, "model").assert_one_message("lacks 12 of its weights.*transformer.h.1")
+
+
+@pytest.mark.parametrize("command", MODEL_COMMANDS[1:])
+def test_a_tokenizer_of_another_model(offload, tokenizer, command):
+    config = transformers.GPT2Config(
+        vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    offload(*command, "model").assert_one_message("model knows only 8.*tokenizer")
+
+
+def test_a_name_cannot_drive_the_terminal(offload, gpt2):
+    result = offload("finetune", gpt2, "--data", "\x1b[2J[bold]a\nb")
+    result.assert_one_message(r"\\x1b\[2J\[bold\]a")
+
+
+def test_failures_that_are_not_ours(offload, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(doctor, "run", interrupt)
+    assert offload("doctor") == (130, "", "")
+    monkeypatch.setattr(doctor, "run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    offload("doctor").assert_one_message("Out of memory. Lower --host-memory")
+    monkeypatch.setattr(doctor, "run", lambda *_: 1 / 0)
+    offload("doctor").assert_one_message("ZeroDivisionError: division by zero.*OFFLOAD_TRACEBACK=1")
+    monkeypatch.setenv("OFFLOAD_TRACEBACK", "1")
+    with pytest.raises(ZeroDivisionError):
+        offload("doctor")
+
+
+def test_a_terminal_gets_a_bar(gpt2):
+    screen, terminal = pty.openpty()
+    command = [*COMMAND, "finetune", gpt2, "--steps", "2", "--data", write("data.txt", NUMBERS)]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
+    subprocess.run(command, stdout=terminal, env=environment, check=True)
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen), os.close(terminal)
+    assert "━" in shown and "tokens/s" in shown

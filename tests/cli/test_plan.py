@@ -1,0 +1,102 @@
+"""`offload plan`, against real runs. benchmarks/plan_check.py adds peak memory, on real models."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import accelerators
+from offload_core._cli import disk_speed, plan
+from tests.cli.support import NUMBERS, write
+
+SPEEDS = ["--disk-speed", "1GB/s", "--tflops", 1]
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def medium(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("medium")
+    config = transformers.LlamaConfig(
+        vocab_size=1024, hidden_size=256, intermediate_size=512, num_hidden_layers=3, num_attention_heads=4
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--host-memory", "4MiB"],
+        ["--host-memory", "8MiB", "--accumulate", 2, "--dtype", "bfloat16"],
+        ["--host-memory", "4MiB", "--lora-rank", 64],
+        ["--host-memory", "64MiB"],
+    ],
+)
+def test_sizes_are_within_a_tenth_of_a_real_run(offload, medium, options):
+    options = [medium, *options, "--sequence-length", 8, "--nvme-path", ".", "--json"]
+    planned = offload("plan", *options, *SPEEDS).json()
+    saving = ["--steps", 4, "--save-every", 4, "--output", "out"]
+    run = offload("finetune", *options, *saving, "--data", write("data.txt", NUMBERS))
+    measured = {
+        "swap_bytes": run.events("done")[0]["swap_bytes"],
+        "bytes_written_per_step": run.events("step")[-1]["bytes_written"],
+        "output_bytes": sum(map(os.path.getsize, Path("out").glob("*.safetensors"))),
+        "checkpoint_bytes": sum(map(os.path.getsize, Path("out/checkpoint").iterdir())),
+    }
+    assert {name: planned[name] for name in measured} == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_activations_and_arithmetic_are_those_of_plain_pytorch(offload, medium, checkpointing):
+    options = ["--batch-size", 4, "--sequence-length", 64, *["--activation-checkpointing"] * checkpointing]
+    planned = offload("plan", medium, *options, *SPEEDS, "--json").json()
+    model, tokens = transformers.LlamaForCausalLM.from_pretrained(medium).train(), torch.zeros(4, 64).long()
+    if checkpointing:
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    with torch.profiler.profile(profile_memory=True, with_flops=True) as profile:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak_bytes = (
+        torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
+    )
+    assert planned["activation_bytes"] == pytest.approx(peak_bytes.item(), rel=0.1)
+    assert planned["flops_per_step"] == pytest.approx(sum(event.flops() for event in events), rel=0.1)
+
+
+def test_a_huge_model_needs_only_its_config(offload):
+    transformers.MixtralConfig(num_hidden_layers=2, num_local_experts=100_000).save_pretrained("huge")
+    alone, shared = (offload("plan", "huge", *SPEEDS, "--ranks", n, "--json") for n in (1, 8))
+    assert not alone.stderr
+    alone, shared = alone.json(), shared.json()
+    assert alone["training_state_bytes"] == 16 * alone["parameters"] > 100_000 * GIB
+    assert shared["swap_bytes"] == pytest.approx(alone["swap_bytes"] / 8, rel=0.01)
+    assert alone["disk_seconds"] == (alone["bytes_read_per_step"] + alone["bytes_written_per_step"]) / 1e9
+    assert "of swap space" in alone["shortages"][0]
+
+
+def test_a_model_that_needs_values_gets_a_rule_of_thumb(offload, medium, monkeypatch):
+    exact = offload("plan", medium, *SPEEDS, "--json").json()
+    monkeypatch.setattr(transformers.LlamaModel, "forward", lambda _, input_ids, **__: input_ids.numpy())
+    result = offload("plan", medium, *SPEEDS, "--json")
+    assert result.stderr.count("\n") == 1 and "rule of thumb" in result.stderr
+    assert result.json()["flops_per_step"] == pytest.approx(exact["flops_per_step"], rel=0.25)
+
+
+def test_a_device_takes_the_activations(offload, medium, monkeypatch):
+    sim = accelerators.resolve_accelerator("sim")
+    monkeypatch.setattr(plan, "accelerator", lambda: sim)
+    planned = offload("plan", medium, "--device-memory", "2MiB", *SPEEDS, "--json").json()
+    assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.01)
+
+
+def test_the_table_with_measured_speeds(offload, medium, monkeypatch):
+    monkeypatch.setattr(disk_speed, "_PAGE_BYTES", 1 << 18)
+    result = offload("plan", medium, "--host-memory", "4MiB", "--nvme-path", "swap")
+    assert result.status == 0 and not os.listdir()
+    for words in ("Swap space", "with 4.0 MiB of cache", "Device memory", "of wear a day", "s of compute"):
+        assert words in result.stdout
