@@ -11,7 +11,7 @@ import xxhash
 
 from offload_core._cli.jobs import DataFormat
 from offload_core._cli.records import Chat, Completion, Document, looks_like_records, read_records
-from offload_core._cli.text import read_text
+from offload_core._cli.text import read_trimmed
 from offload_core._cli.tokens import Encoder, Example
 from offload_core._errors import ConfigError
 
@@ -34,7 +34,7 @@ class Dataset:
         checksum, is_blank = xxhash.xxh3_64(), True
         for content in self._checked_content():
             checksum.update(content.encode())
-            is_blank = is_blank and content.isspace()
+            is_blank = is_blank and not content.strip()
         if is_blank:
             raise ConfigError(f"{path} has no text in it.")
         self.checksum = checksum.hexdigest()
@@ -74,7 +74,7 @@ class Dataset:
 
     def _checked_content(self) -> Iterator[str]:
         if self._records_path is None:
-            yield from read_text(self._path)
+            yield from read_trimmed(self._path)
             return
         for line, record in read_records(self._records_path):
             if isinstance(record, Chat):
@@ -84,7 +84,7 @@ class Dataset:
 
     def _pieces(self) -> Iterator[list[int] | Example]:
         if self._records_path is None:
-            yield from map(self._encoder.text, read_text(self._path))
+            yield from map(self._encoder.text, read_trimmed(self._path))
             return
         for line, record in read_records(self._records_path):
             if isinstance(record, Document):

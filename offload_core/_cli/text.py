@@ -1,12 +1,14 @@
 """Text files, read as people save them."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from offload_core._errors import ConfigError
 
 _CHUNK_CHARACTERS = 1 << 16
+_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _ENCODING_BY_MARK = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -38,13 +40,28 @@ def read_text(path: Path | None) -> Iterator[str]:
             while text := file.read(_CHUNK_CHARACTERS) + file.readline(_CHUNK_CHARACTERS):
                 if (position := find_non_text(text)) >= 0:
                     line += text.count("\n", 0, position)
-                    raise ConfigError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
+                    problem = "has a null character" if text[position] == "\0" else "is not UTF-8"
+                    raise ConfigError(f"{path}, line {line}, {problem}. Save the file as UTF-8 text.")
                 line += text.count("\n")
                 yield text
     except UnicodeError as error:
         raise ConfigError(f"{path} is damaged or cut short ({error}). Save it again as UTF-8.") from error
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_trimmed(path: Path | None) -> Iterator[str]:
+    """`read_text`, without the blank lines at either end, which editors add and drop unasked."""
+    held = ""
+    for text in read_text(path):
+        if not held:
+            held = _LEADING_BLANK_LINES.sub("", text)
+        elif text.isspace():
+            held += text
+        else:
+            yield held
+            held = text
+    yield held.rstrip()
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

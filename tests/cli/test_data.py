@@ -14,7 +14,7 @@ from offload_core._cli.jobs import DataFormat
 from offload_core._cli.tokens import IGNORED, Encoder
 from tests.cli.support import write, write_records
 
-TEXT = "Grüße, 世界\n\nsecond line\n"
+TEXT = "Grüße, 世界\n\nsecond line"
 CHAT = [
     {"role": "system", "content": "Be brief"},
     {"role": "user", "content": "Hi"},
@@ -24,6 +24,7 @@ CHAT = [
 ]
 SAVERS = {
     "plain": str.encode,
+    "blank lines": lambda text: f" \n\n{text}\n\n \n".encode(),
     "mark": lambda text: text.encode("utf-8-sig"),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
