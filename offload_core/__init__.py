@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from offload_core._errors import (
     CheckpointError,
     ConfigError,
+    DistributedError,
     LoadError,
     OffloadError,
     StorageError,
@@ -20,6 +21,7 @@ __all__ = [
     "AdamW",
     "CheckpointError",
     "ConfigError",
+    "DistributedError",
     "Engine",
     "LoadError",
     "OffloadError",

@@ -15,7 +15,9 @@ _builders = threading.local()
 
 
 @contextlib.contextmanager
-def paging_at_birth(pager: Pager) -> Iterator[Callable[[], list[nn.Module]]]:
+def paging_at_birth(
+    pager: Pager, on_birth: Callable[[nn.Module, object], None] | None = None
+) -> Iterator[Callable[[], list[nn.Module]]]:
     """Yields a function that lists the outermost modules built on this thread inside the block."""
     built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -25,6 +27,8 @@ def paging_at_birth(pager: Pager) -> Iterator[Callable[[], list[nn.Module]]]:
         built[id(module)] = module
         if isinstance(member, nn.Parameter):
             page_at_birth(pager, member)
+        if on_birth is not None:
+            on_birth(module, member)
 
     def roots() -> list[nn.Module]:
         modules = list(built.values())

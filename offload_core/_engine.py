@@ -13,6 +13,7 @@ from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_accelerator
 from aio_kernels import ALIGNMENT
+from offload_core._checkpoint.crew import Crew
 from offload_core._checkpoint.load import load
 from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
@@ -22,6 +23,13 @@ from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager, Settings
 from offload_core._paging.stats import Stats
+from offload_core._ranks.checkpoints import Ranks
+from offload_core._ranks.team import (
+    Team,
+    has_other_ranks,
+    refuse_late_process_group,
+    warn_if_launched_without_group,
+)
 from offload_core._sizes import KIB, format_size, parse_size
 from offload_core._storage.swap import SwapSpace
 from offload_core._tensor.convert import offload_module
@@ -52,6 +60,9 @@ class Engine:
         device_memory: The size of the device cache. The default is a quarter of the device's free memory.
         min_paged_bytes: Smaller parameters stay plain tensors.
         accelerator: A backend's name, or an instance. The default is `accelerators.get_accelerator()`.
+        partition_weights: With several ranks, whether each keeps only its share of the weights, as it does of
+            gradients and optimizer state.
+        distributed: Whether to train together with the other ranks, if there is a process group.
         checksums: Whether to check all that comes back from the swap space, and raise if it is damaged.
         io: Arguments for the backend's `aio_handle`, as `offload tune` prints them.
     """
@@ -63,7 +74,9 @@ class Engine:
         device_memory: Size | None = None,
         min_paged_bytes: Size = 64 * KIB,
         accelerator: str | Accelerator | None = None,
+        partition_weights: bool = True,
         *,
+        distributed: bool = True,
         checksums: bool = False,
         io: Mapping[str, int] | None = None,
     ) -> None:
@@ -79,8 +92,22 @@ class Engine:
             checksums=checksums,
             io=_io_settings(io),
         )
-        self._pager = Pager(self._accelerator, SwapSpace(_folders(nvme_path)), settings)
-        self._stop_watching = watch_optimizers(self._pager)
+        folders = _folders(nvme_path)
+        self._team: Team | None = None
+        if distributed and has_other_ranks():
+            self._team = Team(
+                self._accelerator, folders, settings, partitions_weights=bool(partition_weights)
+            )
+            self._pager = self._team.pager
+        else:
+            self._pager = Pager(self._accelerator, SwapSpace(folders), settings)
+        self._crew = Crew() if self._team is None else Ranks(self._team.site)
+        lacks_group = distributed and self._team is None
+        if lacks_group:
+            warn_if_launched_without_group()
+        self._stop_watching = watch_optimizers(
+            self._pager, refuse_late_process_group if lacks_group else None
+        )
 
     @property
     def device(self) -> torch.device:
@@ -92,7 +119,10 @@ class Engine:
         if not isinstance(module, nn.Module):
             raise ConfigError(f"offload() takes a torch.nn.Module, not {type(module).__name__}.")
         self._pager.check_usable()
-        offload_module(self._pager, module)
+        if self._team is None:
+            offload_module(self._pager, module)
+        else:
+            self._team.roster.offload(module)
         return module
 
     def from_pretrained(self, name_or_folder: Folder, model_class: Any = None, **kwargs: Any) -> Any:
@@ -113,11 +143,11 @@ class Engine:
     def init(self) -> Iterator[None]:
         """Page the parameters of the modules that this thread builds inside the block, as each is made."""
         self._pager.check_usable()
-        with paging_at_birth(self._pager) as roots:
+        with paging_at_birth(self._pager, self._team.roster.on_birth if self._team else None) as roots:
             yield
         for module in roots():
             if not any(parameter.is_meta for parameter in module.parameters()):
-                offload_module(self._pager, module)
+                self.offload(module)
 
     def release(self) -> None:
         """Finish or cancel all I/O, write back what has changed, and give the caches' memory back."""
@@ -159,7 +189,7 @@ class Engine:
         `extra` is plain data and tensors, such as a step count and a scheduler's state dict.
         """
         self._pager.check_usable()
-        save(self._pager, self._accelerator, _checkpoint_folder(path), model, optimizer, extra)
+        save(self._pager, self._accelerator, self._crew, _checkpoint_folder(path), model, optimizer, extra)
 
     def load_checkpoint(
         self, path: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
@@ -169,22 +199,34 @@ class Engine:
         A damaged or unsuitable checkpoint raises `CheckpointError` before anything changes.
         """
         self._pager.check_usable()
-        return load(self._pager, self._accelerator, _checkpoint_folder(path), model, optimizer)
+        return load(self._pager, self._accelerator, self._crew, _checkpoint_folder(path), model, optimizer)
 
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""
-        return self._pager.stats()
+        stats = self._pager.stats()
+        return stats if self._team is None else self._team.add_to(stats)
+
+    def timeline(self, path: Folder) -> contextlib.AbstractContextManager[None]:
+        """Record the block's reads, writes, stalls and compute in a file that Perfetto opens."""
+        return self._pager.timeline.recording(Path(os.path.expanduser(path)))
 
     def close(self) -> None:
         """Return memory, threads, descriptors and disk space. Paged tensors cannot be used afterwards."""
-        self._pager.close()
-        self._stop_watching()
+        self._close(None)
 
     def __enter__(self) -> "Engine":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            if self._team is not None:
+                self._team.close(error)
+        finally:
+            self._pager.close()
+            self._stop_watching()
 
 
 def _budget(size: Size | None, setting: str, place: Accelerator) -> int:

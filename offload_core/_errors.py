@@ -21,5 +21,9 @@ class CheckpointError(OffloadError):
     """A checkpoint cannot be saved, or is damaged, or does not suit what it is loaded into."""
 
 
+class DistributedError(OffloadError):
+    """Another rank has failed, or the ranks have not done the same things where they must."""
+
+
 class UnsupportedError(OffloadError):
     """Something that a paged tensor cannot do."""

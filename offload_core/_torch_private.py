@@ -148,6 +148,49 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """Like `after_backward`, but a pass that runs inside another, as for a reentrant checkpoint, passes it on."""
+    waiting = [callback]
+
+    def pass_on(*_: object) -> None:
+        if waiting:
+            after_outermost_backward(waiting.pop())
+
+    def at_end() -> None:
+        outer_node = torch._C._current_autograd_node()
+        later_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []
+        for node in later_nodes:
+            node.register_prehook(pass_on)
+        if not later_nodes:
+            waiting.pop()()
+
+    after_backward(at_end)
+
+
+def is_accumulating_gradient() -> bool:
+    """Whether autograd is adding to a leaf's `.grad`. The leaf's hooks count as part of that."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+
+
+def collectives_entered() -> int:
+    """On the default process group, or 0 if there is none any more. torch counts them for its debugging aids."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return 0 if group is None else int(group._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that does not count
+        return 0
+
+
+def process_group_timeout() -> float:
+    """In seconds, as given to `init_process_group`, which has no getter for it."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError, IndexError):
+        return float(torch.distributed.default_pg_timeout.total_seconds())
+
+
 def is_transform_active() -> bool:
     """Whether `torch.func` or forward-mode differentiation would need rules for a custom function."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

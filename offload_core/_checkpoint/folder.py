@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _JOURNAL = ".offload-journal"
 _JOURNAL_TITLE = b"offload-core: files that a save may leave behind\n"
-_OWN_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}\.(safetensors|tmp)")
+_OWN_NAME = re.compile(r"[a-z]+[0-9]*-[0-9a-f]{16}\.(safetensors|tmp)")
 
 
 class Transaction:

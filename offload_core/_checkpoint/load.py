@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,84 +13,165 @@ from torch import nn
 
 from accelerators import Accelerator
 from offload_core._checkpoint import generators, manifest
+from offload_core._checkpoint.crew import Crew
+from offload_core._checkpoint.half_loaded import all_or_refused
 from offload_core._checkpoint.model import ModelLoad, unwrapped
-from offload_core._checkpoint.optimizer import OptimizerLoad
+from offload_core._checkpoint.optimizer import OptimizerLoad, innermost
 from offload_core._checkpoint.reader import Reader
 from offload_core._checkpoint.stream import Stream
+from offload_core._checkpoint.tensor_file import TensorFile
 from offload_core._checkpoint.values import TensorReference
 from offload_core._errors import CheckpointError, OffloadError, StorageError
-from offload_core._paging.handle import Refusal
 from offload_core._paging.pager import Pager
 from offload_core._tensor.layout import CPU
-from offload_core._tensor.paged import PagedTensor, new_paged
+from offload_core._tensor.paged import new_paged
 
-_HALF_LOADED = "Loading a checkpoint stopped half-way, so the model is neither old nor new. Load one again."
+logger = logging.getLogger(__name__)
+
+_ShareChecksums = dict[str, dict[str, list[str]]]  # by part and tensor
 
 
 def load(
     pager: Pager,
     accelerator: Accelerator,
+    crew: Crew,
     folder: Path,
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None,
 ) -> Any:
-    model = unwrapped(model)
     with contextlib.suppress(StorageError):  # loading is the way out of a damaged swap space
         pager.finish_pending()
     pager.settle()
-    allocate = functools.partial(_as_it_was, pager)
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as resources:
         resources.callback(pager.settle)
         stream = resources.enter_context(contextlib.closing(Stream(accelerator, pager.settings.host_bytes)))
-        with _refusing(folder):
-            saved, readers = _open(folder, stream, resources, with_optimizer=optimizer is not None)
-            model_load, optimizer_load = ModelLoad(model, saved["model"], readers["model"]), None
+        job = _Load(pager, crew, folder, unwrapped(model), optimizer)
+        notes = crew.each("load a checkpoint", functools.partial(job.check, stream, resources))
+        if any(names != notes[0][0] for names, _ in notes):
+            raise CheckpointError(
+                f"The ranks have found different checkpoints in {folder}, or differ in passing optimizer=. "
+                "Give all the same arguments, and a folder that all can read."
+            )
+        try:
+            job.apply([checksums for _, checksums in notes])
+        except BaseException as error:
+            crew.fail(f"It could not load a checkpoint: {error}")
+            raise
+        crew.meet("finish loading a checkpoint", None)
+    if optimizer is not None:
+        _forget_interrupted_steps(pager, optimizer)
+    return job.extra
+
+
+class _Load:
+    def __init__(
+        self,
+        pager: Pager,
+        crew: Crew,
+        folder: Path,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+    ) -> None:
+        self._pager, self._crew, self._folder = pager, crew, folder
+        self._model, self._optimizer = model, optimizer
+        self._allocate = functools.partial(_as_it_was, pager)
+
+    def check(self, stream: Stream, resources: contextlib.ExitStack) -> tuple[list[str], _ShareChecksums]:
+        """Changes nothing. Returns what the other ranks need to know."""
+        crew, optimizer, allocate = self._crew, self._optimizer, self._allocate
+        with _refusing(self._folder):
+            saved, self._readers = self._open(stream, resources)
+            self._model_load = ModelLoad(self._model, saved["model"], self._readers["model"])
+            self._optimizer_load = None
             if optimizer is not None:
-                optimizer_load = OptimizerLoad(
-                    optimizer, model, saved["optimizer"], readers["optimizer"], saved["device"] == "cpu"
+                self._optimizer_load = OptimizerLoad(
+                    optimizer,
+                    self._model,
+                    saved["optimizer"],
+                    self._readers["optimizer"],
+                    saved["device"] == "cpu",
                 )
-            extra, rng = readers["extra"].values([(saved["extra"], allocate), (saved["rng"], allocate)])
+            savers = _savers(saved)
+            own = savers[crew.rank if crew.rank < len(savers) else 0]
+            self.extra, rng = self._readers["extra"].values(
+                [(own["extra"], allocate), (own["rng"], allocate)]
+            )
             generators.check(rng)
-            model_load.prepare(stream, allocate)
+            # A rank that is new keeps its generators, or it would repeat rank 0's dropout.
+            self._rng = rng if crew.rank < len(savers) else None
+            self._saver_count = len(savers)
+            shared = [part for part in self._readers if part != "extra" and crew.size > 1]
+            return [*manifest.file_names(saved), *shared], {
+                part: self._readers[part].verify_some() for part in shared
+            }
+
+    def apply(self, checksums_by_rank: list[_ShareChecksums]) -> None:
+        pager, model_load, optimizer_load = self._pager, self._model_load, self._optimizer_load
+        for checksums in checksums_by_rank:
+            for part, by_name in checksums.items():
+                self._readers[part].share_checksums.update(by_name)
+        with _refusing(self._folder):
+            model_load.prepare(self._allocate)
             if optimizer_load is not None:
-                optimizer_load.prepare(allocate)
+                optimizer_load.prepare(self._allocate)
         targets = model_load.paged_targets
         pager.reserve({tensor._handle.block for tensor in targets if tensor._handle.pager is pager}, 0)
-        with _all_or_refused(targets):
+        with all_or_refused(self._model, self._optimizer and innermost(self._optimizer), targets):
             for tensor in targets:
                 tensor._handle.abandon_pending()
             model_load.apply()
             if optimizer_load is not None:
-                optimizer_load.apply(allocate)
-            generators.restore(rng, pager.device)
-    return extra
-
-
-def _open(
-    folder: Path, stream: Stream, resources: contextlib.ExitStack, *, with_optimizer: bool
-) -> tuple[manifest.Manifest, dict[str, Reader]]:
-    try:
-        saved = manifest.read(folder)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise CheckpointError(
-            f"There is no checkpoint in {folder}: it has no {manifest.NAME}. Give the folder that was saved to."
-        ) from error
-    while True:
-        if with_optimizer and saved["optimizer"] is None:
-            raise CheckpointError(
-                f"The checkpoint in {folder} has no optimizer state. Leave out optimizer= to load only the model."
+                optimizer_load.apply(self._allocate)
+            if self._rng is not None:
+                generators.restore(self._rng, pager.device)
+        if self._saver_count != self._crew.size and self._crew.rank == 0:
+            logger.warning(
+                "The checkpoint was saved by %d ranks and is loaded by %d. Ranks that were there get their own "
+                "`extra` and random state; any others get rank 0's `extra`, and keep their random state.",
+                *(self._saver_count, self._crew.size),
             )
-        readers = {}
+
+    def _open(
+        self, stream: Stream, resources: contextlib.ExitStack
+    ) -> tuple[manifest.Manifest, dict[str, Reader]]:
+        folder = self._folder
         try:
-            for part in ("model", "extra", "optimizer") if with_optimizer else ("model", "extra"):
-                readers[part] = Reader(folder, saved["files"][part], stream)
-                resources.callback(readers[part].close)
-        except FileNotFoundError:
-            stale, saved = saved, manifest.read(folder)  # another process may have just saved
-            if saved["files"] == stale["files"]:
-                raise
-        else:
-            return saved, readers
+            saved = manifest.read(folder)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise CheckpointError(
+                f"There is no checkpoint in {folder}: it has no {manifest.NAME}. Give the folder that was saved to."
+            ) from error
+        while True:
+            if self._optimizer is not None and saved["optimizer"] is None:
+                raise CheckpointError(
+                    f"The checkpoint in {folder} has no optimizer state. Leave out optimizer= to load only the model."
+                )
+            readers = {}
+            try:
+                for part, ranks in self._ranks_by_part(len(_savers(saved))).items():
+                    records = [saved["files"][manifest.file_key(part, rank)] for rank in ranks]
+                    files = [
+                        resources.enter_context(contextlib.closing(TensorFile(folder, record, stream)))
+                        for record in records
+                    ]
+                    readers[part] = Reader(folder, files, stream, self._crew)
+            except FileNotFoundError:
+                stale, saved = saved, manifest.read(folder)  # another process may have just saved
+                if saved["files"] == stale["files"]:
+                    raise
+            else:
+                return saved, readers
+
+    def _ranks_by_part(self, saver_count: int) -> dict[str, Sequence[int]]:
+        """Whose files this rank reads."""
+        everyone, rank = range(saver_count), self._crew.rank
+        parts: dict[str, Sequence[int]] = {"model": everyone, "extra": [rank if rank < saver_count else 0]}
+        return parts if self._optimizer is None else {**parts, "optimizer": everyone}
+
+
+def _savers(saved: manifest.Manifest) -> list[dict[str, Any]]:
+    """The `extra` and `rng` of each rank that saved."""
+    return [saved, *saved.get("other_ranks", [])]
 
 
 @contextlib.contextmanager
@@ -106,16 +188,16 @@ def _refusing(folder: Path) -> Iterator[None]:
         raise manifest.damaged(folder / manifest.NAME, f"it is malformed ({error!r})") from error
 
 
-@contextlib.contextmanager
-def _all_or_refused(weights: Sequence[PagedTensor]) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        for weight in weights:
-            weight._handle.pending = Refusal(_HALF_LOADED, until_overwritten=True)
-        if isinstance(error, OSError | CheckpointError):
-            raise CheckpointError(f"{_HALF_LOADED} The cause: {error}") from error
-        raise
+def _forget_interrupted_steps(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer that this one replaces may live on, in a traceback, and must not block later saves."""
+    loaded = _parameters_of(optimizer)
+    for other in list(pager.open_steps):
+        if isinstance(other, torch.optim.Optimizer) and _parameters_of(other) <= loaded:
+            del pager.open_steps[other]
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _as_it_was(pager: Pager, reference: TensorReference, layout: torch.Tensor) -> torch.Tensor:

@@ -78,6 +78,10 @@ def file_names(manifest: Manifest) -> list[str]:
     return [record["name"] for record in manifest["files"].values()]
 
 
+def file_key(part: str, rank: int) -> str:
+    return f"{part}{rank or ''}"
+
+
 def salvage_file_names(folder: Path) -> list[str]:
     """What can still be made out in a damaged manifest."""
     listing = re.search(r'^ "files": .*', (folder / NAME).read_text("ascii", errors="replace"), re.MULTILINE)

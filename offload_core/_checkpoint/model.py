@@ -1,6 +1,5 @@
 """A model's state dict, to and from a checkpoint."""
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,9 +8,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from offload_core._checkpoint.reader import Allocator, Reader
-from offload_core._checkpoint.stream import Stream
 from offload_core._checkpoint.values import Encoder, check_storable, reference_in
-from offload_core._errors import CheckpointError, ConfigError, OffloadError
+from offload_core._errors import CheckpointError, ConfigError
 from offload_core._tensor.paged import PagedTensor
 
 _NAMES_SHOWN = 3
@@ -61,16 +59,15 @@ class ModelLoad:
     def paged_targets(self) -> list[PagedTensor]:
         return [tensor for tensor in self._sources if isinstance(tensor, PagedTensor)]
 
-    def prepare(self, stream: Stream, allocate: Allocator) -> None:
+    def prepare(self, allocate: Allocator) -> None:
         self._reader.verify(self._sources.values())
         values = self._reader.values((self._saved[name], allocate) for name in self._others)
         self._state.update(zip(self._others, values, strict=True))
-        # A frozen weight that is still read in place from a pretrained model need not move to the swap space.
-        for tensor in self.paged_targets:
-            if not tensor.requires_grad and tensor._handle.block.origin is not None:
-                with contextlib.suppress(OffloadError):  # unreadable, so it is overwritten
-                    if stream.checksum(tensor) == self._reader.checksums[self._sources[tensor]]:
-                        del self._sources[tensor]
+        for tensor, source in list(self._sources.items()):
+            if not tensor.requires_grad and self._reader.is_unchanged_original(
+                tensor, self._reader.checksums[source]
+            ):
+                del self._sources[tensor]
 
     def apply(self) -> None:
         for parameter in self._model.parameters():
@@ -99,7 +96,7 @@ class ModelLoad:
 
     def _mismatch(self, reason: str) -> CheckpointError:
         return CheckpointError(
-            f"The checkpoint in {self._reader.path.parent} does not suit this model: {reason}. "
+            f"The checkpoint in {self._reader.folder} does not suit this model: {reason}. "
             "Build the model as it was when it was saved."
         )
 

@@ -16,6 +16,7 @@ from offload_core._optim.adamw import AdamW
 from offload_core._paging.block import Kind
 from offload_core._tensor.layout import CPU
 from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
+from offload_core._tensor.sharing import split_of
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,12 @@ class OptimizerLoad:
         if not has_same_name and saved["defaults"] != sorted(optimizer.defaults):
             raise self._mismatch(f"it was saved from {saved['class']}, and this is {self._class}")
         self._groups = self._match_groups()
+        # torch's AdamW would take Adam's state, and then decay the weights its own way.
+        if isinstance(innermost(optimizer), torch.optim.AdamW) and any(
+            settings.get("weight_decay") and settings.get("decoupled_weight_decay") is False
+            for settings in (reader.outline(group["settings"]) for group in self._groups)
+        ):
+            raise self._mismatch(f"it was saved with Adam's weight decay, which {self._class} does not apply")
         self._owners = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._state_dict: dict[str, Any] | None = None
 
@@ -80,7 +87,7 @@ class OptimizerLoad:
             self._state_dict = self._read(allocate)
 
     def apply(self, allocate: Allocator) -> None:
-        inner = _innermost(self._optimizer)
+        inner = innermost(self._optimizer)
         if self._state_dict is None:
             self._optimizer.state.clear()
             self._state_dict = self._read(allocate)
@@ -166,6 +173,8 @@ class OptimizerLoad:
         layout: torch.Tensor,
     ) -> torch.Tensor:
         is_weight_sized = layout.shape == parameter.shape and layout.numel() > 1
+        if is_weight_sized and (split := split_of(parameter)) is not None:
+            return split.new_state(key, layout.dtype)
         if is_weight_sized:  # fused kernels need the weight's strides
             like = meta_like(parameter) if isinstance(parameter, PagedTensor) else parameter
             layout = torch.empty_like(like, dtype=layout.dtype, device="meta")
@@ -179,7 +188,7 @@ class OptimizerLoad:
 
     def _mismatch(self, reason: str) -> CheckpointError:
         return CheckpointError(
-            f"The checkpoint in {self._reader.path.parent} does not suit this optimizer: {reason}. "
+            f"The checkpoint in {self._reader.folder} does not suit this optimizer: {reason}. "
             "Build the optimizer as it was when it was saved, or leave it out to load only the model."
         )
 
@@ -206,12 +215,12 @@ def _with_text_keys(state: Any, name: str) -> dict[str, Any]:
     return state
 
 
-def _innermost(optimizer: Optimizer) -> Optimizer:
+def innermost(optimizer: Optimizer) -> Optimizer:
     """Wrappers such as accelerate's have no hooks or state of their own."""
     inner = getattr(optimizer, "optimizer", None)
-    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
+    return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
 def _class_name(optimizer: Optimizer) -> str:
-    kind = type(_innermost(optimizer))
+    kind = type(innermost(optimizer))
     return _OUR_ADAMW if issubclass(kind, AdamW) else f"{kind.__module__}.{kind.__name__}"

@@ -1,59 +1,72 @@
-"""One safetensors file of a checkpoint, checked against what the manifest says of it."""
+"""The tensors of one part of a checkpoint, whichever ranks wrote them and whichever now read them."""
 
-import os
-import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
-from aio_kernels import File
-from offload_core._checkpoint.header import Entry, parse_header, read_header
-from offload_core._checkpoint.manifest import damaged
-from offload_core._checkpoint.stream import Stream
+from offload_core._checkpoint.crew import Crew, is_partitioned
+from offload_core._checkpoint.header import Entry
+from offload_core._checkpoint.stream import Observer, Stream
+from offload_core._checkpoint.tensor_file import TensorFile
 from offload_core._checkpoint.values import TensorReference, decode
-from offload_core._errors import CheckpointError, LoadError
+from offload_core._errors import OffloadError
+from offload_core._tensor.layout import CPU
+from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
 
 # Makes the empty tensor that a saved one is read into, given that one's layout.
 Allocator = Callable[[TensorReference, torch.Tensor], torch.Tensor]
 
 
 class Reader:
-    """It holds the file open, so another process may replace the checkpoint meanwhile."""
-
-    def __init__(self, folder: Path, record: dict[str, Any], stream: Stream) -> None:
-        self.path: Path = folder / record["name"]
-        self.checksums: dict[str, str] = record["tensor_checksums"]
-        self._nbytes, self._stream = record["bytes"], stream
-        if not stat.S_ISREG(self.path.lstat().st_mode):
-            raise CheckpointError(
-                f"{self.path} is not a regular file, and may lead outside the checkpoint's folder. "
-                "If it is a link, put a copy of the file in its place."
-            )
-        self._file = File.open(self.path)
-        try:
-            self._entries = self._read_entries(record["header_checksum"])
-        except BaseException:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        self._file.close()
+    def __init__(self, folder: Path, files: Sequence[TensorFile], stream: Stream, crew: Crew) -> None:
+        self.folder, self._stream, self._crew = folder, stream, crew
+        self._files = {name: file for file in files for name in file.entries}
+        self.checksums = {name: file.checksums[name] for name, file in self._files.items()}
+        # For tensors that the ranks have verified between them: the checksum of each rank's share.
+        self.share_checksums: dict[str, list[str]] = {}
 
     def layout(self, name: str) -> torch.Tensor:
-        return self._entries[name].tensor
+        return self._files[name].entries[name].tensor
 
     def verify(self, names: Iterable[str] | None = None) -> None:
-        self.read({name: self.layout(name) for name in (self._entries if names is None else names)})
+        unverified = (self._files.keys() if names is None else set(names)) - self.share_checksums.keys()
+        self._read_whole({name: self.layout(name) for name in unverified})
+
+    def verify_some(self) -> dict[str, list[str]]:
+        """Verify this rank's lot of the tensors, and return their `share_checksums`."""
+        ranks = self._crew.deal({name: self.layout(name).nbytes for name in self._files})
+        layouts = {name: self.layout(name) for name, rank in ranks.items() if rank == self._crew.rank}
+        hashes = {name: [xxhash.xxh3_64() for _ in range(self._crew.size)] for name in layouts}
+
+        def observe(name: str, start: int, data: memoryview) -> None:
+            itemsize = layouts[name].itemsize
+            for state, share in zip(hashes[name], self._crew.shares(layouts[name].numel()), strict=True):
+                low, high = (max(index * itemsize - start, 0) for index in (share.start, share.stop))
+                state.update(data[low:high])
+
+        self._read_whole(layouts, observe)
+        return {name: [state.hexdigest() for state in states] for name, states in hashes.items()}
 
     def read(self, targets: Mapping[str, torch.Tensor]) -> None:
-        entries = [(name, Entry(target, self._entries[name].offset)) for name, target in targets.items()]
-        entries.sort(key=lambda item: item[1].offset)
-        for name, checksum in self._stream.read(self._file, self._nbytes, dict(entries)).items():
-            if checksum != self.checksums[name]:
-                raise damaged(self.path, f"tensor {name!r} does not match its checksum")
+        partitioned = {name: target for name, target in targets.items() if is_partitioned(target)}
+        self._read_whole({name: target for name, target in targets.items() if name not in partitioned})
+        if partitioned:
+            with self._crew.overwriting(list(partitioned.values())) as shares:
+                for (name, target), share in zip(partitioned.items(), shares, strict=True):
+                    self._read_share(name, target, share)
+
+    def is_unchanged_original(self, tensor: torch.Tensor, checksum: str) -> bool:
+        """A frozen weight that is still read in place from a pretrained model need not move to the swap space."""
+        if not isinstance(tensor, PagedTensor) or tensor._handle.block.origin is None:
+            return False
+        try:
+            return self._stream.checksum(tensor) == checksum
+        except OffloadError:  # unreadable, so it is overwritten
+            return False
 
     def outline(self, encoded: Any) -> Any:
         """The value, with meta tensors."""
@@ -75,17 +88,24 @@ class Reader:
         self.read(tensors)
         return [decode(encoded, lambda reference: tensors[reference.name]) for encoded, _ in wanted]
 
-    def _read_entries(self, header_checksum: str) -> dict[str, Entry]:
-        nbytes = os.fstat(self._file.fileno()).st_size
-        try:
-            if nbytes != self._nbytes:
-                raise ValueError(f"it has {nbytes:,} bytes, and should have {self._nbytes:,}")
-            header = read_header(self._file.fileno())
-            if xxhash.xxh3_64_hexdigest(header) != header_checksum:
-                raise ValueError("its header does not match its checksum")
-            entries = parse_header(header, self.path, nbytes)
-            if entries.keys() != self.checksums.keys():
-                raise ValueError("it does not have the tensors that the manifest lists")
-        except (ValueError, LoadError) as error:
-            raise damaged(self.path, error) from error
-        return entries
+    def _read_whole(self, targets: Mapping[str, torch.Tensor], observe: Observer | None = None) -> None:
+        by_file: dict[TensorFile, dict[str, Entry]] = defaultdict(dict)
+        for name, target in targets.items():
+            file = self._files[name]
+            by_file[file][name] = Entry(target, file.entries[name].offset)
+        for file, entries in by_file.items():
+            file.read(entries, self.checksums, observe)
+
+    def _read_share(self, name: str, target: torch.Tensor, values: torch.Tensor) -> None:
+        assert isinstance(target, PagedTensor)
+        file, rank = self._files[name], self._crew.rank
+        share = self._crew.shares(target.numel())[rank]
+        if not target.is_contiguous():  # a share goes by memory order, and the file by rows
+            whole = new_paged(target._handle.pager, meta_like(target), CPU)
+            self._read_whole({name: whole})
+            values.copy_(whole.as_strided((whole.numel(),), (1,))[share])
+            return
+        checksum = self.share_checksums[name][rank]
+        if target.requires_grad or not self.is_unchanged_original(values, checksum):
+            offset = file.entries[name].offset + share.start * target.itemsize
+            file.read({name: Entry(values, offset)}, {name: checksum})

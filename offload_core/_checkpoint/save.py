@@ -10,52 +10,57 @@ from typing import Any
 import torch
 import xxhash
 from torch import nn
+from torch.optim import Optimizer
 
 from accelerators import Accelerator
 from aio_kernels import File
-from offload_core._checkpoint import generators, manifest
-from offload_core._checkpoint.folder import replacing
+from offload_core._checkpoint import generators, half_loaded, manifest
+from offload_core._checkpoint.crew import Crew, is_partitioned
+from offload_core._checkpoint.folder import Transaction, replacing
 from offload_core._checkpoint.header import lay_out
 from offload_core._checkpoint.model import encode_model, unwrapped
-from offload_core._checkpoint.optimizer import encode_optimizer
+from offload_core._checkpoint.optimizer import encode_optimizer, innermost
 from offload_core._checkpoint.stream import Stream
 from offload_core._checkpoint.values import Encoder
-from offload_core._errors import CheckpointError
+from offload_core._errors import CheckpointError, StorageError
 from offload_core._paging.pager import Pager
 from offload_core._sizes import format_size
+
+_Tensors = dict[str, torch.Tensor]
 
 
 def save(
     pager: Pager,
     accelerator: Accelerator,
+    crew: Crew,
     folder: Path,
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: Optimizer | None,
     extra: Any,
 ) -> None:
-    model = unwrapped(model)
-    pager.check_whole()
-    pager.finish_pending()
-    pager.settle()
-    encoders = {"model": Encoder(), "extra": Encoder()}
-    content = {
-        "device": pager.device.type,
-        "model": encode_model(model, encoders["model"]),
-        "optimizer": None,
-        "extra": encoders["extra"].encode(extra, "extra", "extra"),
-        "rng": encoders["extra"].encode(generators.capture(pager.device), "The generators' state", "rng"),
-    }
-    if optimizer is not None:
-        content["optimizer"] = encode_optimizer(optimizer, model, encoders.setdefault("optimizer", Encoder()))
+    content: dict[str, Any] = {}
+    tensors: dict[str, _Tensors] = {}
+
+    def describe() -> tuple[str, dict[str, Any]]:
+        encoders = _encode(pager, unwrapped(model), optimizer, extra, content)
+        tensors.update({part: encoder.tensors for part, encoder in encoders.items()})
+        return _digest(tensors), {"extra": content["extra"], "rng": content["rng"]}
+
+    (digest, _), *others = crew.each("save a checkpoint", describe)
+    if any(theirs != digest for theirs, _ in others):
+        raise CheckpointError(
+            "The ranks have passed different models or optimizers to save_checkpoint(). Pass the same on all."
+        )
+    if others:
+        content["other_ranks"] = [own for _, own in others]
     manifest.serialize(content)  # refuses one that is too large, before the long part
-    tensors = {part: encoder.tensors for part, encoder in encoders.items()}
     try:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             contextlib.closing(Stream(accelerator, pager.settings.host_bytes)) as stream,
         ):
-            _write(folder, content, tensors, stream)
+            _write(crew, folder, content, _own_lot(crew, tensors), stream)
     except OSError as error:
         nbytes = sum(tensor.nbytes for part in tensors.values() for tensor in part.values())
         raise CheckpointError(_explain(error, folder, nbytes)) from error
@@ -63,26 +68,98 @@ def save(
         pager.settle()
 
 
+def _encode(
+    pager: Pager, model: nn.Module, optimizer: Optimizer | None, extra: Any, content: dict[str, Any]
+) -> dict[str, Encoder]:
+    """Fill `content` for the manifest, and return the encoders, which hold the tensors."""
+    pager.check_whole()
+    half_loaded.check_whole(model, innermost(optimizer) if isinstance(optimizer, Optimizer) else None)
+    with contextlib.suppress(StorageError):  # a save is the way off a drive that can no longer be written
+        pager.finish_pending()
+    pager.settle()
+    encoders = {"model": Encoder(), "extra": Encoder()}
+    content.update(
+        device=pager.device.type,
+        model=encode_model(model, encoders["model"]),
+        optimizer=None,
+        extra=encoders["extra"].encode(extra, "extra", "extra"),
+        rng=encoders["extra"].encode(generators.capture(pager.device), "The generators' state", "rng"),
+    )
+    if optimizer is not None:
+        content["optimizer"] = encode_optimizer(optimizer, model, encoders.setdefault("optimizer", Encoder()))
+    return encoders
+
+
+def _digest(tensors: dict[str, _Tensors]) -> str:
+    """Of all that decides which rank writes what."""
+    described = {
+        part: [(name, tensor.dtype, tensor.shape, is_partitioned(tensor)) for name, tensor in named.items()]
+        for part, named in tensors.items()
+        if part != "extra"
+    }
+    return xxhash.xxh3_64_hexdigest(repr(described).encode())
+
+
+def _own_lot(crew: Crew, tensors: dict[str, _Tensors]) -> dict[str, _Tensors]:
+    """Each partitioned tensor is written whole by some rank. Of what every rank has, rank 0's is saved."""
+    lot = {"extra": tensors["extra"]}
+    for part, named in tensors.items():
+        if part != "extra":
+            sizes = {name: tensor.nbytes for name, tensor in named.items() if is_partitioned(tensor)}
+            ranks = crew.deal(sizes, sum(t.nbytes for name, t in named.items() if name not in sizes))
+            lot[part] = {name: tensor for name, tensor in named.items() if ranks.get(name, 0) == crew.rank}
+    return {part: lot[part] for part in tensors}
+
+
 def _write(
-    folder: Path, content: dict[str, Any], tensors: dict[str, dict[str, torch.Tensor]], stream: Stream
+    crew: Crew, folder: Path, content: dict[str, Any], lot: dict[str, _Tensors], stream: Stream
 ) -> None:
-    with replacing(folder) as transaction, contextlib.ExitStack() as open_files:
+    with contextlib.ExitStack() as stack:
+        transactions: list[Transaction] = []  # rank 0 alone makes, names and deletes files
+
+        def create_files() -> dict[str, str]:
+            if crew.rank != 0:
+                return {}
+            transactions.append(stack.enter_context(replacing(folder)))
+            keys = [manifest.file_key(part, rank) for rank in range(crew.size) for part in lot]
+            return {key: transactions[0].create(key, "safetensors").name for key in keys}
+
+        def commit() -> None:
+            for transaction in transactions:
+                transaction.commit(manifest.serialize({"files": records, **content}))
+            stack.close()
+
+        names = crew.each("prepare the folder for a checkpoint", create_files)[0]
+        own = {manifest.file_key(part, crew.rank): named for part, named in lot.items()}
+        filled = crew.each("write its checkpoint files", lambda: _fill(folder, names, own, stream))
+        records = {key: record for each in filled for key, record in each.items()}
+        crew.each("commit a checkpoint", commit)
+
+
+def _fill(
+    folder: Path, names: dict[str, str], tensors: dict[str, _Tensors], stream: Stream
+) -> dict[str, dict[str, Any]]:
+    """Returns the manifest's record of each file."""
+    with contextlib.ExitStack() as open_files:
         records: dict[str, dict[str, Any]] = {}
         writes = {}
-        for part, named in tensors.items():  # all space first, so that a full disk shows at once
+        for key, named in tensors.items():  # all space first, so that a full disk shows at once
             header, entries = lay_out(named)
             nbytes = len(header) + sum(tensor.nbytes for tensor in named.values())
-            path = transaction.create(part, "safetensors")
+            if not (path := folder / names[key]).exists():
+                raise CheckpointError(
+                    f"{path}, which rank 0 has made, is not there for this rank. All ranks must save to one "
+                    "folder, on a file system that they share."
+                )
             file = open_files.enter_context(File.open(path, writable=True))
             file.allocate(0, nbytes)
             checksum = xxhash.xxh3_64_hexdigest(header)
-            records[part] = {"name": path.name, "bytes": nbytes, "header_checksum": checksum}
-            writes[part] = file, header, entries
-        for part, (file, header, entries) in writes.items():
-            records[part]["tensor_checksums"] = stream.write(file, header, entries)
+            records[key] = {"name": path.name, "bytes": nbytes, "header_checksum": checksum}
+            writes[key] = file, header, entries
+        for key, (file, header, entries) in writes.items():
+            records[key]["tensor_checksums"] = stream.write(file, header, entries)
             os.fsync(file.fileno())
-        open_files.close()
-        transaction.commit(manifest.serialize({"files": records, **content}))
+        return records
 
 
 def _explain(error: OSError, folder: Path, nbytes: int) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,12 +13,16 @@ import xxhash
 from accelerators import Accelerator
 from aio_kernels import ALIGNMENT, File, Request
 from offload_core._checkpoint.header import Entry
+from offload_core._checkpoint.unfinished import read_up_to_date
 from offload_core._sizes import KIB, MIB, round_up
 from offload_core._tensor.paged import PagedTensor, is_whole_block
 
 _BUFFERS = 3
 _BATCHES_PER_BUDGET = 32
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 256 * KIB, 8 * MIB
+
+# Is shown a tensor's name, a byte's place in it, and the bytes from there on.
+Observer = Callable[[str, int, memoryview], None]
 
 
 class _Piece(NamedTuple):
@@ -77,7 +81,9 @@ class Stream:
             _wait(requests, leaving=0)
         return {name: state.hexdigest() for name, state in hashes.items()}
 
-    def read(self, file: File, file_bytes: int, entries: Mapping[str, Entry]) -> dict[str, str]:
+    def read(
+        self, file: File, file_bytes: int, entries: Mapping[str, Entry], observe: Observer | None = None
+    ) -> dict[str, str]:
         """Fill the entries' tensors. The bytes for a meta tensor are only hashed."""
         hashes = {name: xxhash.xxh3_64() for name in entries}
         arriving: deque[tuple[list[_Piece], torch.Tensor, int]] = deque()
@@ -88,6 +94,8 @@ class Stream:
             for piece in batch:
                 memory = piece.within(buffer, start)
                 hashes[piece.name].update(memory.numpy().data)
+                if observe is not None:
+                    observe(piece.name, piece.start, memory.numpy().data)
                 if not piece.tensor.is_meta:
                     _scatter(piece, memory)
 
@@ -157,9 +165,7 @@ def _gather(piece: _Piece, memory: torch.Tensor) -> None:
         and not (tensor.is_conj() or tensor.is_neg())
     ):
         # Around the cache: nothing is evicted, so this works even when the swap space cannot be written.
-        handle, start = tensor._handle, int(tensor.storage_offset()) * tensor.itemsize + piece.start
-        handle.bring_up_to_date()
-        handle.pager.read(handle.block, [(start, memory)])
+        read_up_to_date(tensor, int(tensor.storage_offset()) * tensor.itemsize + piece.start, memory)
         return
     for part, staged in _matching_parts(piece, memory):
         staged.copy_(part)

@@ -18,13 +18,16 @@ from offload_core._optim.update import (
     Hyperparameters,
     Update,
     new_state,
+    own_handle,
     state_dtype,
     state_names,
 )
+from offload_core._paging.block import Block
 from offload_core._paging.pager import Pager
 from offload_core._sizes import round_up
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.passes import untraced
+from offload_core._tensor.sharing import split_of
 
 
 class AdamW(torch.optim.Optimizer):
@@ -173,7 +176,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _reserve_swap_space(self) -> None:
         """So that a disk that is too small stops the run here, not in the middle of its first step."""
-        weights: dict[Pager, list[PagedTensor]] = defaultdict(list)
+        blocks: dict[Pager, set[Block]] = defaultdict(set)
         more_bytes: dict[Pager, int] = defaultdict(int)
         for group in self.param_groups:
             for weight in group["params"]:
@@ -183,16 +186,17 @@ class AdamW(torch.optim.Optimizer):
                         for name in state_names(weight, group["amsgrad"])
                         if name not in self.state.get(weight, ())
                     ]
-                    state_bytes = round_up(weight.numel() * state_dtype(weight).itemsize, ALIGNMENT)
+                    numel = weight.numel() if (split := split_of(weight)) is None else split.own_numel
+                    state_bytes = round_up(numel * state_dtype(weight).itemsize, ALIGNMENT)
                     gradient_bytes = (
-                        round_up(weight.nbytes, ALIGNMENT)
+                        round_up(numel * weight.itemsize, ALIGNMENT)
                         if weight.grad is None and self._early is None
                         else 0
                     )
-                    weights[weight._handle.pager].append(weight)
+                    blocks[weight._handle.pager].add(own_handle(weight, weight).block)
                     more_bytes[weight._handle.pager] += gradient_bytes + len(missing) * state_bytes
-        for pager, paged in weights.items():
-            pager.reserve({weight._handle.block for weight in paged}, more_bytes[pager])
+        for pager, nbytes in more_bytes.items():
+            pager.reserve(blocks[pager], nbytes)
 
 
 def _take_gradient(reference: "weakref.ref[AdamW]", group_index: int, weight: PagedTensor) -> bool:

@@ -16,12 +16,14 @@ from offload_core._tensor.passes import untraced
 from offload_core._torch_private import write_count
 
 
-def watch_optimizers(pager: Pager) -> Callable[[], None]:
-    """Watch until the result is called, or the pager is collected."""
+def watch_optimizers(pager: Pager, check: Callable[[], None] | None) -> Callable[[], None]:
+    """Watch until the result is called, or the pager is collected. `check` may refuse a step."""
     reference = weakref.ref(pager)
 
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
+            if check is not None:
+                check()
             _open_step(pager, optimizer)
             _claim_state(pager, optimizer)
             pager.begin_pass(("step", id(optimizer)))

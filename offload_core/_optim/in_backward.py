@@ -10,7 +10,7 @@ import torch
 
 from offload_core._errors import OffloadError
 from offload_core._interrupts import interrupts_held
-from offload_core._optim.update import Hyperparameters, Update
+from offload_core._optim.update import Hyperparameters, Update, own_handle
 from offload_core._paging.handle import Handle, Refusal
 from offload_core._tensor.paged import PagedTensor, absent_like, is_ordinary
 
@@ -36,7 +36,7 @@ class EarlyUpdates:
 
     def update(self, weight: PagedTensor, state: dict[str, Any], group: dict[str, Any]) -> bool:
         """Says whether it did. If not, the gradient stays for `step()`."""
-        gradient, handle = weight.grad, weight._handle
+        gradient, handle = weight.grad, own_handle(weight, weight)
         assert gradient is not None
         if weight in self._done and handle.pending is not None:  # else a checkpoint was loaded since
             raise OffloadError(_EARLY_WEIGHT)
@@ -44,13 +44,17 @@ class EarlyUpdates:
             isinstance(gradient, PagedTensor) or is_ordinary(gradient)
         ) and not gradient.requires_grad
         # Bytes that another parameter, or code outside the engine, can see must not change early.
-        if not is_usable or weight.nbytes != handle.block.nbytes or handle.pager.is_lent(handle.block):
+        if (
+            not is_usable
+            or weight.nbytes != weight._handle.block.nbytes
+            or handle.pager.is_lent(handle.block)
+        ):
             return False
         settings = Hyperparameters.of(group)
         with torch.no_grad(), interrupts_held:
             work = Update(weight, state, settings).commit()
             assert work is not None
-            handles = [handle, *(value._handle for value in state.values() if isinstance(value, PagedTensor))]
+            handles = [handle, *(own_handle(weight, v) for v in state.values() if isinstance(v, PagedTensor))]
             self._done[weight] = settings, handles
             weight.grad = absent_like(weight, Refusal(_SPENT_GRADIENT, until_overwritten=True))
             work.finish()
@@ -71,7 +75,9 @@ class EarlyUpdates:
                         "The learning rate, or another setting, changed between backward() and step(), but with "
                         "step_in_backward=True the update had been made. Change it before backward()."
                     )
-                if weight in done and not (_is_spent(weight.grad) and weight._handle is done[weight][1][0]):
+                if weight in done and not (
+                    _is_spent(weight.grad) and own_handle(weight, weight) is done[weight][1][0]
+                ):
                     raise OffloadError(
                         "A gradient or a weight was replaced between backward() and step(), but with "
                         "step_in_backward=True the update had been made. Use step_in_backward=False."

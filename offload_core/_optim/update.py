@@ -10,10 +10,12 @@ from torch.optim.adam import adam
 
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind
+from offload_core._paging.handle import Handle
 from offload_core._tensor.call import resident
 from offload_core._tensor.deferred import Deferred, Scaling
 from offload_core._tensor.layout import have_same_layout, is_dense
 from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
+from offload_core._tensor.sharing import split_of
 
 STATE_NAMES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -68,11 +70,20 @@ def new_state(weight: torch.Tensor, name: str) -> torch.Tensor:
     """Zeros, which serve for a master too: an update takes the weight wherever the two disagree."""
     if not isinstance(weight, PagedTensor):
         return torch.zeros_like(weight, dtype=state_dtype(weight))
+    if (split := split_of(weight)) is not None:
+        return split.new_state(name, state_dtype(weight))
     layout = torch.empty_like(meta_like(weight), dtype=state_dtype(weight))
     handle = weight._handle
     return new_paged(
         handle.pager, layout, weight.device, kind=Kind.OPTIMIZER, lineage=(name, handle.block.key)
     )
+
+
+def own_handle(weight: torch.Tensor, tensor: PagedTensor) -> Handle:
+    """Of the bytes that this rank updates, of a weight or its state."""
+    part = tensor if (split := split_of(weight)) is None else split.own_part(tensor)
+    assert isinstance(part, PagedTensor)
+    return part._handle
 
 
 class Update:
@@ -84,15 +95,19 @@ class Update:
         names = state_names(weight, settings.amsgrad)
         state.update({name: new_state(weight, name) for name in names if name not in state})
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
+        if (split := split_of(weight)) is not None:
+            split.split_state(state)
         if not have_same_layout(gradient, state["exp_avg"]):
             gradient = torch.empty_like(state["exp_avg"], dtype=gradient.dtype).copy_(gradient)
         self._operands = [weight, gradient, *(state[name] for name in names)]
-        self._state, self._settings = state, settings
+        if split is not None:
+            self._operands = [split.own_part(t, changes=t is not gradient) for t in self._operands]
+        self._weight, self._state, self._settings = weight, state, settings
         self._catch_up()
 
     def commit(self) -> Deferred | None:
         """Returns the work that is left, if the weight is paged."""
-        weight = self._operands[0]
+        weight = self._weight
         factor = self._catch_up()  # again, in case an earlier commit shares a block with this one
         accesses = [Access.READ if index == 1 else Access.UPDATE for index in range(len(self._operands))]
         kernel = functools.partial(_update_tile, self._settings, self._state["step"] + 1, factor)

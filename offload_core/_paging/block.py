@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from aio_kernels import Request
     from offload_core._paging.arena import Frame
     from offload_core._paging.order import Use
+    from offload_core._paging.remote import Remote
     from offload_core._storage.checksums import Checksums
     from offload_core._storage.source import SourceFile
     from offload_core._storage.swap import Extent
@@ -124,6 +125,7 @@ class Block:
         self.page_bytes = page_bytes
         self.kind = kind
         self.origin = origin
+        self.remote: Remote | None = None  # if set, the caches and the swap space know nothing of the block
         self.extent: Extent | None = None
         self.mapping: mmap.mmap | None = None
         self.rows_were_read = False

@@ -14,7 +14,7 @@ from offload_core._paging.block import Access, Block, Content, Home, Span, Windo
 from offload_core._paging.device import DeviceCache
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
-from offload_core._paging.order import Order
+from offload_core._paging.order import Order, side_purpose
 from offload_core._paging.prefetch import Prefetcher
 from offload_core._paging.stats import Stats
 from offload_core._sizes import format_size
@@ -54,7 +54,7 @@ class Caches:
         self.device: DeviceCache | None = None
         if accelerator.device.type != "cpu":
             self.device = DeviceCache(accelerator, device_bytes, self.host, self.order, self.stats)
-        self._prefetcher = Prefetcher(self.host, self.device, self.blocks)
+        self._prefetchers = [Prefetcher(self.host, self.device, self.blocks)]  # by lane
         self._accelerator = accelerator
         self._host_bytes = host_bytes
         self._exceeded_budgets: set[str] = set()
@@ -157,14 +157,15 @@ class Caches:
             self.finish_transfers()
 
     def mark_boundary(self, label: Hashable, *, look_ahead: bool) -> None:
-        use = self.order.record(label, is_boundary=True)
-        if look_ahead:
-            self._prefetcher.follow(use, ())
-            self._prefetcher.fetch(self.order.tick)
+        for lane, prefetcher in enumerate(self._prefetchers):
+            use = self.order.record((label, lane), is_boundary=True, is_side=bool(lane))
+            if look_ahead:
+                prefetcher.follow(use, ())
+                prefetcher.fetch(self.order.tick)
 
     def settle(self) -> None:
         """Cancel or finish all that is in flight, and free what was prefetched in vain. Idempotent."""
-        self._prefetcher.stop()
+        self._stop_prefetchers()
         if self.device is not None:
             self.device.finish_downloads()
         self.finish_transfers()
@@ -179,7 +180,7 @@ class Caches:
                 self.disk.finish_quietly(page)
 
     def close(self) -> None:
-        self._prefetcher.stop()
+        self._stop_prefetchers()
         for block in list(self.blocks.values()):
             self.remove(block)
         self.settle()
@@ -188,15 +189,25 @@ class Caches:
         self.disk.close()
 
     def _record(self, label: Hashable, spans: Sequence[Span]) -> Callable[[], None]:
-        use = self.order.record(label, spans)
+        is_side = (purpose := side_purpose()) is not None
+        use = self.order.record((purpose, label) if is_side else label, spans, is_side=is_side)
         if (
             self.device is None
             and self.host.arena.used_bytes == self.stats.paged_bytes
             and not self.host.prefetched
         ):
             return lambda: None
-        self._prefetcher.follow(use, spans)
-        return lambda: self._prefetcher.fetch(self.order.tick)
+        if is_side and len(self._prefetchers) == 1:
+            main, side = self._prefetchers[0], Prefetcher(self.host, self.device, self.blocks)
+            main.sibling, side.sibling = side, main
+            self._prefetchers.append(side)
+        prefetcher = self._prefetchers[is_side]
+        prefetcher.follow(use, spans)
+        return lambda: prefetcher.fetch(self.order.tick)
+
+    def _stop_prefetchers(self) -> None:
+        for prefetcher in self._prefetchers:
+            prefetcher.stop()
 
     def _clean_ahead(self) -> None:
         if self.is_oversubscribed:

@@ -78,6 +78,7 @@ class Loans:
 
     def storage(self, block: Block) -> torch.UntypedStorage | None:
         """The shared memory that the block lives in, or None, in which case the caches have it."""
+        assert block.remote is None
         loan = self._loans.get(block)
         if loan is None:
             return None

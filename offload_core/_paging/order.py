@@ -6,7 +6,9 @@ generation are separate paths through one graph, and any known use says where ex
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from offload_core._paging.block import Access, Span
@@ -17,6 +19,27 @@ _LIKELY_SHARE = 0.35
 _MAX_SUCCESSORS = 8
 _MAX_DETOUR_USES = 64
 _MAX_USES = 1 << 17
+
+
+class _Lane(threading.local):
+    purpose: Hashable = None
+
+
+_lane = _Lane()
+
+
+@contextlib.contextmanager
+def in_side_lane(purpose: Hashable) -> Iterator[None]:
+    """For a thread that works beside the program: in one order, their uses would interleave at random."""
+    _lane.purpose = ("side", purpose)
+    try:
+        yield
+    finally:
+        _lane.purpose = None
+
+
+def side_purpose() -> Hashable:
+    return _lane.purpose
 
 
 class Reach(NamedTuple):
@@ -47,9 +70,11 @@ class Order:
     def __init__(self) -> None:
         self.tick = 0
         self._uses: dict[Hashable, Use] = {}
-        self._previous: Use | None = None
+        self._previous: dict[bool, Use] = {}  # by lane
 
-    def record(self, label: Hashable, spans: Sequence[Span] = (), *, is_boundary: bool = False) -> Use:
+    def record(
+        self, label: Hashable, spans: Sequence[Span] = (), *, is_boundary: bool = False, is_side: bool = False
+    ) -> Use:
         """Note a use, and forecast when each of its pages is next needed."""
         identity = (label, *[(span.block.key, span.start, span.stop, span.on_device) for span in spans])
         use = self._uses.get(identity)
@@ -58,9 +83,9 @@ class Order:
                 self._prune()
             use = self._uses[identity] = Use(spans, is_boundary)
         self.tick = use.tick = now = self.tick + 1
-        if self._previous is not None:
-            _note_successor(self._previous, use)
-        self._previous = use
+        if (previous := self._previous.get(is_side)) is not None:
+            _note_successor(previous, use)
+        self._previous[is_side] = use
         for span in spans:
             key = span.block.key
             for page in span.pages:

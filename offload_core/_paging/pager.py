@@ -16,10 +16,22 @@ import torch
 from accelerators import Accelerator
 from offload_core._errors import OffloadError, StorageError, UnsupportedError
 from offload_core._interrupts import interrupts_held
-from offload_core._paging.block import Access, Block, Kind, Origin, Page, Span, Window, choose_page_bytes
+from offload_core._paging.block import (
+    Access,
+    Block,
+    Content,
+    Home,
+    Kind,
+    Origin,
+    Page,
+    Span,
+    Window,
+    choose_page_bytes,
+)
 from offload_core._paging.caches import Caches
 from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.loans import Loans
+from offload_core._paging.remote import Peers, Remote
 from offload_core._paging.stats import Stats
 from offload_core._process import HeapTrimmer, trim_heap
 from offload_core._storage.swap import SwapSpace
@@ -48,6 +60,7 @@ class Pager:
         self.dead_blocks: deque[Block] = deque()
         self.heap = HeapTrimmer()
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
+        self.peers: Peers | None = None
         self._accelerator = accelerator
         self._caches = Caches(
             accelerator,
@@ -57,6 +70,7 @@ class Pager:
             settings.io,
             checksums=settings.checksums,
         )
+        self.timeline = self._caches.disk.timeline
         self._loans = Loans(self._caches, self.heap)
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
@@ -85,7 +99,14 @@ class Pager:
 
     def is_lent(self, block: Block) -> bool:
         with self._exclusive():
-            return self._loans.storage(block) is not None
+            return block.remote is None and self._loans.storage(block) is not None
+
+    def untouched_origin(self, handle: Handle) -> Origin | None:
+        """Where all of the block's bytes are in a user's file, if they still are."""
+        block = handle.block
+        with self._exclusive():
+            is_untouched = all(p.home is Home.SOURCE and p.content is not Content.DIRTY for p in block.pages)
+            return block.origin if is_untouched and handle.pending is None else None
 
     def finish_pending(self) -> None:
         """Do all the work that was put off."""
@@ -95,6 +116,7 @@ class Pager:
                     handle.pending.resolve(handle)
 
     def settle(self) -> None:
+        self._settle_peers()
         with self._exclusive():
             self._caches.settle()
 
@@ -128,10 +150,29 @@ class Pager:
             handle.pending = refusal
             return handle
 
+    def new_remote_block(
+        self, nbytes: int, shape: Sequence[int], itemsize: int, kind: Kind, remote: Remote
+    ) -> Handle:
+        with self._exclusive():
+            handle = self._new_handle(nbytes, shape, itemsize, kind, None, None)
+            handle.block.remote = remote
+            return handle
+
+    def give_away(self, handle: Handle, remote: Remote) -> None:
+        """From now on `remote` has the handle's bytes, and their memory and swap space here are free."""
+        with self._exclusive():
+            old = handle.block
+            handle.block = Block(
+                key=old.key, nbytes=old.nbytes, page_bytes=old.page_bytes, kind=old.kind, origin=None
+            )
+            handle.block.remote = remote
+            self.dead_blocks.append(old)
+            self._reap()
+
     def admit(self, block: Block) -> None:
         """Before an absent block is overwritten. Any other block is admitted already."""
         with self._exclusive():
-            if block.key not in self._caches.blocks:
+            if block.key not in self._caches.blocks and block.remote is None:
                 self._admit(block)
 
     def reserve(self, blocks: Iterable[Block], more_bytes: int) -> None:
@@ -139,7 +180,7 @@ class Pager:
         with self._exclusive():
             fits = self._caches.stats.paged_bytes + more_bytes <= self.settings.host_bytes
             if self.settings.reserve_always or not fits:
-                unreserved_bytes = sum(block.frame_bytes for block in blocks if block.extent is None)
+                unreserved_bytes = sum(b.frame_bytes for b in blocks if b.extent is None and b.remote is None)
                 self._caches.disk.swap.ensure_free(unreserved_bytes + more_bytes)
 
     @contextlib.contextmanager
@@ -174,6 +215,10 @@ class Pager:
 
     def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Fill host byte tensors, each from the given byte on, moving no more than that."""
+        if block.remote is not None:
+            self.check_usable()
+            block.remote.read(pieces)
+            return
         with self._exclusive():
             if (storage := self._loans.storage(block)) is None:
                 self._caches.host.read(block, pieces)
@@ -194,7 +239,11 @@ class Pager:
         with self._exclusive():
             self._loans.collect()
             handle = self._adopted.get(storage_id(storage))
-            if handle is not None and self._loans.storage(handle.block) is storage:
+            if (
+                handle is not None
+                and handle.block.remote is None
+                and self._loans.storage(handle.block) is storage
+            ):
                 return handle
         handle = self.new_block(storage.nbytes(), tensor.shape, tensor.itemsize, kind=kind)
         with self._exclusive():
@@ -204,15 +253,13 @@ class Pager:
 
     def lend(self, handle: Handle) -> torch.UntypedStorage:
         """Real memory that is the block's for as long as anyone holds it."""
-        handle.bring_up_to_date()
-        handle.norm = None
+        handle = self._lendable(handle)
         with self._exclusive():
             return self._loans.lend_mapping(handle.block, keep_alive=handle)
 
     def lend_on_device(self, handle: Handle) -> torch.UntypedStorage:
         """Device memory that is the block's for as long as a tensor holds it, or until the pass ends."""
-        handle.bring_up_to_date()
-        handle.norm, block = None, handle.block
+        block = self._lendable(handle).block
         with self._exclusive():
             storage = self._loans.storage(block)
             if storage is None:
@@ -229,18 +276,23 @@ class Pager:
             return storage
 
     def begin_pass(self, label: Hashable) -> None:
-        """A forward pass, a backward pass or an optimizer step begins."""
+        """A forward pass or an optimizer step begins."""
+        self.timeline.begin_pass(label)
+        if self.peers is not None:
+            self.peers.begin_pass(label)
         with self._exclusive():
             self._loans.collect()
             self._caches.mark_boundary(("begin", label), look_ahead=True)
 
     def end_pass(self, label: Hashable) -> None:
         """Never raises: it runs while another exception may be on its way up."""
+        self._settle_peers()
         with contextlib.suppress(OffloadError), self._exclusive():
             self._caches.mark_boundary(("end", label), look_ahead=False)
             with contextlib.suppress(StorageError):
                 self._loans.collect(addresses=True)
             self._caches.settle()
+        self.timeline.end_pass(label)
 
     def collect_loans(self) -> None:
         with self._exclusive():
@@ -248,6 +300,7 @@ class Pager:
 
     def offload(self, kinds: Collection[Kind], *, from_host: bool) -> None:
         """Give back the memory that these kinds of block hold, and remember what it held."""
+        self._settle_peers()
         self.finish_pending()
         with self._exclusive():
             caches = self._caches
@@ -317,8 +370,22 @@ class Pager:
                 self.is_busy = True
                 self._reap()
                 yield
+            except StorageError as error:
+                if self.peers is not None:
+                    self.peers.fail(str(error))
+                raise
             finally:
                 self.is_busy = False
+
+    def _settle_peers(self) -> None:
+        if self.peers is not None:
+            self.peers.settle()
+
+    def _lendable(self, handle: Handle) -> Handle:
+        self.check_usable()
+        handle.bring_up_to_date()
+        handle.norm = None
+        return handle if handle.block.remote is None else handle.block.remote.whole_copy()
 
     def _new_handle(
         self,
@@ -377,7 +444,7 @@ class Pager:
 
     def _disown(self) -> None:
         self._tear_down.detach()
-        self.lock = threading.RLock()
+        self.lock, self.peers = threading.RLock(), None
         self._refusal = self._refusal or (
             "A paged tensor was used in a forked process, such as a DataLoader worker, but its bytes "
             "belong to the parent. Give the worker a plain copy: torch.empty(t.shape, dtype=t.dtype).copy_(t)."

@@ -21,6 +21,7 @@ class Prefetcher:
         self._blocks = blocks
         # Every byte ahead is a byte less that stays cached from one step to the next.
         self._wanted_bytes = min(host.arena.capacity // 6, _MAX_AHEAD_BYTES)
+        self.sibling: Prefetcher | None = None  # it follows another lane, through the same caches
         self._plan: deque[Use] = deque()
         self._planned_bytes = 0
         self._reading = 0  # how many uses at the front of the plan have had their reads started
@@ -89,7 +90,8 @@ class Prefetcher:
     def _discard_unwanted(self, current: Sequence[Span]) -> None:
         if self._device is None and not self._host.prefetched:
             return
-        wanted = [*current, *(span for use in self._plan for span in self._spans(use))]
+        planned = self._plan if self.sibling is None else [*self._plan, *self.sibling._plan]
+        wanted = [*current, *(span for use in planned for span in self._spans(use))]
         if self._device is not None:
             self._device.discard_prefetches(keep=wanted)
         wanted_pages = {page for span in wanted for page in span.pages}

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from offload_core._sizes import format_size
+
 
 @dataclass(kw_only=True)
 class Stats(Mapping[str, float]):
@@ -10,6 +12,8 @@ class Stats(Mapping[str, float]):
 
     bytes_read: int = 0
     bytes_written: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
     in_flight: int = 0
     host_bytes: int = 0
     device_bytes: int = 0
@@ -19,6 +23,25 @@ class Stats(Mapping[str, float]):
     prefetch_hits: int = 0
     prefetch_misses: int = 0
     prefetch_discarded: int = 0
+
+    def __str__(self) -> str:
+        uses = self.prefetch_hits + self.prefetch_misses
+        hit_rate = (
+            f"{self.prefetch_hits / uses:.0%} of {uses:,} fetches were ahead of time"
+            if uses
+            else "no fetches"
+        )
+        rows = {
+            "paged": f"{format_size(self.paged_bytes)} of tensors, {format_size(self.swap_bytes)} of swap space",
+            "cached": f"{format_size(self.host_bytes)} on the host, {format_size(self.device_bytes)} on the device",
+            "disk": f"{format_size(self.bytes_read)} read, {format_size(self.bytes_written)} written",
+            "network": f"{format_size(self.bytes_sent)} sent, {format_size(self.bytes_received)} received",
+            "waiting": f"{self.stall_seconds:.2f} s so far, {self.in_flight} requests in flight",
+            "prefetch": f"{hit_rate}, {self.prefetch_discarded:,} in vain",
+        }
+        if not (self.bytes_sent or self.bytes_received):
+            del rows["network"]
+        return "\n".join(f"{title:<9}{text}" for title, text in rows.items())
 
     def __getitem__(self, name: str) -> float:
         figure: float = vars(self)[name]

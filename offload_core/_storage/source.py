@@ -12,6 +12,11 @@ class SourceFile:
         self.file = File.open(path)
         self._stamp = self._current_stamp()
 
+    @property
+    def identity(self) -> tuple[int, ...]:
+        """Equal in two processes only if they have opened the same file."""
+        return os.fstat(self.file.fileno()).st_ino, *self._stamp
+
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.file.fileno())
         return status.st_size, status.st_mtime_ns

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -123,13 +124,14 @@ def resident(
                 tensor._handle.norm = None
     with contextlib.ExitStack() as pins:
         windows: dict[Block, Window] = {}
-        for pager, spans in _spans_by_pager(tensors, accesses, on_host):
-            for span, window in zip(
-                spans, pins.enter_context(pager.pin(note_use(pager, op), spans)), strict=True
-            ):
-                windows[span.block] = window if span.access is Access.READ else _fenced(window, span)
+        grouped = _spans_by_pager(tensors, accesses, on_host)
+        for span, window in _pinned(op, grouped, pins):
+            windows[span.block] = window if span.access is Access.READ else _fenced(window, span)
         plain = [_plain(tensor, windows, on_host) for tensor in tensors]
+        began = time.perf_counter()
         yield plain
+        for pager, _ in grouped:
+            pager.timeline.span("compute", op, began)
         if on_host:
             for tensor, stand_in, access in zip(tensors, plain, accesses, strict=True):
                 if (
@@ -138,6 +140,18 @@ def resident(
                     and not isinstance(tensor, PagedTensor)
                 ):
                     tensor.copy_(stand_in)
+
+
+def _pinned(
+    op: Hashable, grouped: list[tuple[Pager, list[Span]]], pins: contextlib.ExitStack
+) -> Iterator[tuple[Span, Window]]:
+    for pager, spans in grouped:  # first, while no pager is locked
+        for span in spans:
+            if span.block.remote is not None:
+                yield span, pins.enter_context(span.block.remote.pin(note_use(pager, op), span))
+    for pager, spans in grouped:
+        if local := [span for span in spans if span.block.remote is None]:
+            yield from zip(local, pins.enter_context(pager.pin(note_use(pager, op), local)), strict=True)
 
 
 def footprint(tensors: Sequence[torch.Tensor]) -> int:

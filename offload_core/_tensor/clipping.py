@@ -60,6 +60,7 @@ def _is_whole_gradient(tensor: torch.Tensor) -> bool:
     return (
         isinstance(tensor, PagedTensor)
         and tensor._handle.block.kind is Kind.GRADIENTS
+        and tensor._handle.block.remote is None
         and tensor.is_floating_point()
         and is_whole_block(tensor)
     )

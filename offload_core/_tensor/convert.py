@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 import torch
@@ -28,8 +28,11 @@ from offload_core._tensor.paged import (
 from offload_core._tensor.passes import watch_forward
 
 
-def offload_module(pager: Pager, module: nn.Module) -> None:
-    """Page the large parameters, and put the small ones and the buffers on the device."""
+def offload_module(
+    pager: Pager, module: nn.Module, page: Callable[[torch.Tensor], PagedTensor] | None = None
+) -> None:
+    """Page the large parameters, by `page` if given, and put the small ones and the buffers on the device."""
+    page = page or functools.partial(paged_copy, pager, device=pager.device, kind=Kind.PARAMETERS)
     for name, parameter in module.named_parameters():
         if parameter.is_meta:
             raise ConfigError(
@@ -42,7 +45,10 @@ def offload_module(pager: Pager, module: nn.Module) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for group in _overlapping(tensor for tensor in tensors if is_ordinary(tensor)):
             if any(isinstance(tensor, nn.Parameter) and is_worth_paging(pager, tensor) for tensor in group):
-                _page_together(pager, group)
+                if len(group) == 1:
+                    _become(group[0], page(group[0]))
+                else:
+                    _page_together(pager, group)
         for tensor in tensors:
             _place(pager, tensor)
     pager.collect_loans()
@@ -96,9 +102,6 @@ def _overlapping(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]
 
 
 def _page_together(pager: Pager, group: list[torch.Tensor]) -> None:
-    if len(group) == 1:
-        _become(group[0], paged_copy(pager, group[0], pager.device, kind=Kind.PARAMETERS))
-        return
     storage = group[0].untyped_storage()
     everything = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     handle = paged_copy(pager, everything, pager.device, kind=Kind.PARAMETERS)._handle

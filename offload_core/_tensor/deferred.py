@@ -56,11 +56,15 @@ class _TileWork(Pending):
                 self._step_down(handle)
 
     def _run(self, tiles: list[torch.Tensor]) -> None:
-        with resident(self._label, tiles, self._accesses, on_host=True, as_they_are=True) as plain:
-            self._is_torn = True
-            self._kernel(plain)
-        self._tiles_done += 1
-        self._is_torn = False
+        has_begun = False
+        try:
+            with resident(self._label, tiles, self._accesses, on_host=True, as_they_are=True) as plain:
+                has_begun = True
+                self._kernel(plain)
+            self._tiles_done += 1
+        except BaseException:
+            self._is_torn = has_begun  # only now, because other threads look at it without the lock
+            raise
 
 
 class Scaling(_TileWork):

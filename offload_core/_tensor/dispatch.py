@@ -56,14 +56,15 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return views.of(op, args, kwargs)
     if has_shortcut and (result := shortcut.read(op, args, kwargs)) is not shortcut.NOT_TAKEN:
         return result
-    call = Call(op, args, kwargs)
+    call, remote = Call(op, args, kwargs), None
     for tensor in call.tensors:
         if isinstance(tensor, PagedTensor):
             tensor._handle.pager.check_usable()
+            remote = remote or tensor._handle.block.remote
         elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return NotImplemented  # another subclass unwraps itself first, and the op comes back here
     with interrupts_held:
-        return rule(call)
+        return rule(call) if remote is None else remote.dispatch(call, rule)
 
 
 @functools.cache
@@ -160,5 +161,7 @@ def _into_outputs(call: Call) -> Any:
 def _refuse_collective(call: Call) -> Any:
     raise UnsupportedError(
         f"{op_name(call.op)} cannot run on a paged tensor: a collective goes on using memory after it returns. "
-        "Copy the tensor into a plain one, and back. DistributedDataParallel and FSDP do not work with an engine."
+        "DistributedDataParallel, FSDP and a multi-process Trainer neither work with an engine nor are needed: "
+        "make the Engine after init_process_group(), and it averages the gradients of an ordinary loop. For "
+        "anything else, copy the tensor into a plain one."
     )

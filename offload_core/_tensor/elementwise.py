@@ -62,7 +62,7 @@ def is_function_of_weights(call: Call, lead: PagedTensor) -> bool:
 def zero_(call: Call) -> Any:
     """`zero_`, or one entry of `_foreach_zero_`."""
     tensor = call.paged[0]
-    if not is_whole_block(tensor):
+    if not is_whole_block(tensor) or tensor._handle.block.remote is not None:
         return elementwise(call)
     tensor._handle.prepare_to_overwrite()
     tensor._handle.pager.zero(tensor._handle.block)
@@ -97,7 +97,7 @@ def random_fill(call: Call) -> Any:
 
 def for_each(call: Call) -> Any:
     """An elementwise op over lists of tensors, which name every parameter at once."""
-    return one_at_a_time(call, _elementwise_entry)
+    return one_at_a_time(call, elementwise_entry)
 
 
 def one_at_a_time(call: Call, rule: Any = run) -> Any:
@@ -122,7 +122,7 @@ def _entry(value: Any, name: str, index: int) -> Any:
     return value
 
 
-def _elementwise_entry(call: Call) -> Any:
+def elementwise_entry(call: Call) -> Any:
     if op_name(call.op).startswith("_fused") and call.argument("grad_scale") is None:
         call.accesses[1] = Access.READ  # the gradient is written only to unscale it
     return elementwise(call)

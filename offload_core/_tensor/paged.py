@@ -19,9 +19,10 @@ from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.pager import Pager
 from offload_core._tensor.layout import byte_range, flat_bytes, is_dense
 from offload_core._tensor.passes import note_use, untraced
+from offload_core._tensor.sharing import Sharing, split_of
 from offload_core._torch_private import Op
 
-_OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient", "_take_gradient")
+_OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient", "_sharing", "_take_gradient")
 # Printing shows only the edges of a large tensor, so it is not worth copying.
 _MAX_COPIED_FOR_PRINTING = 1 << 22
 
@@ -30,6 +31,7 @@ class PagedTensor(torch.Tensor):
     _handle: Handle
     _is_param = False  # what `isinstance(tensor, nn.Parameter)` asks of a subclass
     _pages_gradient = False
+    _sharing: Sharing | None = None
     # Set by an optimizer that steps in backward. It says whether it has used the gradient up.
     _take_gradient: Callable[[PagedTensor], bool] | None = None
 
@@ -100,7 +102,10 @@ class PagedTensor(torch.Tensor):
             raise TypeError(
                 f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first."
             )
-        return _on_host(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array = _on_host(self).requires_grad_(self.requires_grad).numpy(force=force)
+        if self._handle.block.remote is not None:
+            array.flags.writeable = False  # it is a copy
+        return array
 
     @untraced
     def tolist(self) -> Any:
@@ -315,9 +320,10 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 @untraced
 def _page_gradient(parameter: torch.Tensor) -> None:
     gradient = parameter.grad
-    if not isinstance(parameter, PagedTensor) or gradient is None:
+    if not isinstance(parameter, PagedTensor) or gradient is None or split_of(parameter) is not None:
         return
-    if parameter._take_gradient is not None and parameter._take_gradient(parameter):
+    is_final = parameter._sharing is None  # or it has yet to be averaged
+    if is_final and parameter._take_gradient is not None and parameter._take_gradient(parameter):
         return
     handle = parameter._handle
     if isinstance(gradient, PagedTensor):

@@ -31,6 +31,7 @@ def note_use(pager: Pager, op: Hashable) -> Hashable:
         end = _BackwardEnd(pager)
         _backward_ends[pager] = weakref.ref(end)
         after_backward(end)
+        pager.timeline.begin_pass("backward")
     return op, backward, torch.is_grad_enabled()
 
 
@@ -62,7 +63,16 @@ class _BackwardEnd:
     __del__ = __call__  # a backward pass that raises drops its callbacks instead of calling them
 
 
-class _ForwardHook:
+class ModuleHook:
+    def __deepcopy__(self, memo: object) -> "ModuleHook":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled model must load without this library; `().__init__` takes anything and does nothing.
+        return getattr, ((), "__init__")
+
+
+class _ForwardHook(ModuleHook):
     def __init__(self, pager: Pager, module_id: int, *, begins: bool) -> None:
         self._pager = weakref.ref(pager)
         self._module_id = module_id
@@ -82,10 +92,3 @@ class _ForwardHook:
             pager.begin_pass(label)
         else:
             pager.end_pass(label)
-
-    def __deepcopy__(self, memo: object) -> "_ForwardHook":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled model must load without this library; `().__init__` takes anything and does nothing.
-        return getattr, ((), "__init__")

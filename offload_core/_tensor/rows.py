@@ -52,7 +52,7 @@ def _is_better_held_whole(table: PagedTensor) -> bool:
     block = table._handle.block
     if footprint([table]) > budget_of(table):
         return False
-    if len(block.pages) == 1:
+    if len(block.pages) == 1 or block.remote is not None:
         return True
     return not table._handle.pager.is_oversubscribed and (block.rows_were_read or block.origin is not None)
 

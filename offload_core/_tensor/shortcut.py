@@ -28,7 +28,7 @@ def suits(op: Op) -> bool:
 
 def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     pager = next(value for value in args if isinstance(value, PagedTensor))._handle.pager
-    if not pager.is_usable or pager.is_oversubscribed:
+    if not pager.is_usable or pager.is_oversubscribed or pager.timeline.is_recording:
         return NOT_TAKEN
     with pager.lock:
         if pager.is_busy:

@@ -18,6 +18,7 @@ from offload_core import CheckpointError
 from offload_core._checkpoint import load, manifest, stream
 from tests.core.support import assert_same, mlp, outcome, plain, run_script
 from tests.core.test_checkpoint import advance, file_of
+from tests.core.test_faults import press_ctrl_c, sabotage
 
 
 @pytest.fixture
@@ -123,6 +124,8 @@ def test_another_model_or_optimizer_is_refused(run):
     assert_refused(run, "'0.0.weight', which the optimizer lacks", model, torch.optim.AdamW(parameters[1:]))
     assert_refused(run, "no group like", model, torch.optim.AdamW([{"params": [p]} for p in parameters]))
     assert_refused(run, "not the model's", model, run.optimizer)
+    run.engine.save_checkpoint(run.folder, model, torch.optim.Adam(parameters, weight_decay=0.1))
+    assert_refused(run, "Adam's weight decay", model, torch.optim.AdamW(parameters))
     run.engine.save_checkpoint(run.folder, run.model)
     assert_refused(run, "no optimizer state")
 
@@ -253,15 +256,75 @@ def test_a_load_that_stops_half_way_leaves_a_model_that_refuses_use(run, monkeyp
     assert_same(run.state(), run.saved)
 
 
+def test_plain_weights_and_optimizers_refuse_too(cpu_engine, tmp_path, monkeypatch):
+    engine, model = cpu_engine(), mlp()
+    optimizer = offload_core.AdamW(model.parameters())
+    advance(model, optimizer, 1)
+    engine.save_checkpoint(tmp_path, model, optimizer)
+    expected = advance(model, optimizer, 1)
+    sabotage(monkeypatch, stream, "_scatter", 4, press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        engine.load_checkpoint(tmp_path, model, optimizer)
+    for use in (lambda: model(torch.ones(128)), lambda: engine.save_checkpoint(tmp_path, model)):
+        with pytest.raises(CheckpointError, match="half-way, so the model"):
+            use()
+    engine.load_checkpoint(tmp_path, model)
+    for use in (optimizer.step, lambda: engine.save_checkpoint(tmp_path, model, optimizer)):
+        with pytest.raises(CheckpointError, match="half-way, so the optimizer"):
+            use()
+    engine.load_checkpoint(tmp_path, model, optimizer)
+    assert_same(advance(model, optimizer, 1), expected)
+
+
+def test_a_load_into_a_new_optimizer_ends_the_old_ones_interrupted_step(cpu_engine, tmp_path, monkeypatch):
+    engine = cpu_engine()
+    model = engine.offload(mlp())
+    old, new = (torch.optim.AdamW(model.parameters()) for _ in range(2))
+    engine.save_checkpoint(tmp_path, model, old)
+    sabotage(monkeypatch, torch.Tensor, "addcdiv_", 3, press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        advance(model, old, 1)
+    engine.load_checkpoint(tmp_path, model, new)
+    engine.save_checkpoint(tmp_path, model, new, "later")
+    assert engine.load_checkpoint(tmp_path, model, new) == "later"
+
+
+@pytest.mark.parametrize(("dtype", "good_writes"), [(torch.float32, 0), (torch.bfloat16, 25)])
+def test_a_run_is_saved_from_a_swap_drive_that_takes_no_more_writes(any_engine, tmp_path, dtype, good_writes):
+    def start(engine):
+        torch.manual_seed(0)
+        model = engine.offload(mlp(width=131).to(dtype))
+        return model, offload_core.AdamW(model.parameters())
+
+    def step(model, optimizer):
+        model(torch.ones(131).to(engine.device, dtype)).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    engine, healthy = any_engine(min_paged_bytes="4KiB"), any_engine(min_paged_bytes="4KiB")
+    failing, unbroken, resumed = start(engine), start(healthy), start(healthy)
+    for each in (failing, unbroken, failing, unbroken):
+        step(*each)  # the last update waits for the next forward pass
+    swap_queue = engine._pager._caches.disk._queue
+    with inject(Faults(fail=1, only="write", after=good_writes), swap_queue):
+        with pytest.raises(offload_core.StorageError, match="still in memory"):
+            step(*failing)
+        engine.save_checkpoint(tmp_path / "c", *failing)
+    healthy.load_checkpoint(tmp_path / "c", *resumed)
+    assert_same(outcome(*resumed), outcome(*unbroken))
+    assert_same(outcome(*failing), outcome(*unbroken))
+
+
 def test_a_load_that_a_save_overtakes_gets_the_new_checkpoint(run, monkeypatch):
-    reader = load.Reader
+    reader = load.TensorFile
 
     def overtaken(*args):
-        monkeypatch.setattr(load, "Reader", reader)
+        monkeypatch.setattr(load, "TensorFile", reader)
         run.save()
         return reader(*args)
 
-    monkeypatch.setattr(load, "Reader", overtaken)
+    monkeypatch.setattr(load, "TensorFile", overtaken)
     assert run.load() == "new"
 
 

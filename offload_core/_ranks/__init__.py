@@ -1,0 +1,1 @@
+"""Partitioning across the ranks of a process group. docs/distributed.md explains the protocol."""

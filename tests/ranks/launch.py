@@ -1,0 +1,122 @@
+"""Runs a test's body on each of several real ranks, over gloo."""
+
+import dataclasses
+import datetime
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import offload_core
+from offload_core._paging.arena import Arena
+from offload_core._ranks import agenda
+
+DEADLINE_SECONDS = 120
+# Forking from a process that has done the imports makes a rank cost a fraction of a second.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    [
+        "offload_core._engine",
+        "offload_core._loading.pretrained",
+        "peft",
+        "tests.core.models",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mixtral.modeling_mixtral",
+        __name__,
+    ]
+)
+
+
+@dataclasses.dataclass
+class Rank:
+    number: int
+    count: int
+    folder: Path  # the same for all ranks
+
+    def engine(self, host_memory="512KiB", accelerator="cpu", **options):
+        defaults = {
+            "nvme_path": self.folder / "swap",
+            "min_paged_bytes": "4KiB",
+            "device_memory": host_memory,
+        }
+        return offload_core.Engine(
+            host_memory=host_memory, accelerator=accelerator, **{**defaults, **options}
+        )
+
+
+def on_ranks(*counts):
+    """The test takes a `Rank` first, and then only parametrized values."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(ranks, tmp_path, **arguments):
+            launch(ranks, tmp_path, body, **arguments)
+
+        names = ["ranks", "tmp_path", *list(inspect.signature(body).parameters)[1:]]
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        )
+        return pytest.mark.parametrize("ranks", counts)(test)
+
+    return decorate
+
+
+def launch(count, folder, body, **arguments):
+    """Returns what each rank returned, or None for one that killed itself."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = (body.__module__, body.__name__, arguments, Path(scratch))
+        ranks = [_processes.Process(target=_run, args=(Rank(n, count, folder), *job)) for n in range(count)]
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(max(deadline - time.monotonic(), 0))
+            codes = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+        errors = "\n".join(path.read_text() for path in sorted(Path(scratch).glob("*.error")))
+        assert not errors and set(codes) <= {0, -9}, f"Exit codes, with None for a hang: {codes}\n{errors}"
+        results = [Path(scratch, f"{number}.result") for number in range(count)]
+        return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
+
+
+def _run(rank, module, name, arguments, scratch):
+    try:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        agenda.STUCK_SECONDS, agenda.PATIENCE_SECONDS = 1.5, 1.0
+        _poison_free_frames()
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group(
+            "gloo",
+            init_method=f"file://{scratch}/store",
+            rank=rank.number,
+            world_size=rank.count,
+            timeout=datetime.timedelta(seconds=10 * DEADLINE_SECONDS),
+        )
+        body = inspect.unwrap(getattr(importlib.import_module(module), name))
+        torch.save(body(rank, **arguments), scratch / f"{rank.number}.result")
+    except BaseException:
+        (scratch / f"{rank.number}.error").write_text(f"Rank {rank.number}: {traceback.format_exc()}")
+
+
+def _poison_free_frames():
+    free = Arena.free
+
+    def poisoning_free(arena, frame):
+        frame.memory.fill_(255)
+        free(arena, frame)
+
+    Arena.free = poisoning_free

@@ -1,0 +1,181 @@
+"""Ranks that go different ways get right results, or an error that says what happened. They never hang."""
+
+import os
+import signal
+import time
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import offload_core
+from aio_kernels._faults import Faults, inject
+from offload_core import ConfigError, DistributedError, StorageError, UnsupportedError
+from offload_core._ranks import agenda
+from tests.core import models
+from tests.core.support import assert_same, is_paged, plain
+from tests.ranks.launch import launch, on_ranks
+from tests.ranks.oracle import (
+    WIDTH,
+    adamw,
+    assert_models_train_alike,
+    assert_trains_alike,
+    built_on_each_rank,
+    odd_mlp,
+    squared_error,
+    train,
+)
+
+
+@on_ranks(3)
+def test_one_rank_saves_while_the_others_wait_or_leave(rank):
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, odd_mlp)
+        if rank.number == 0:
+            torch.save(model.state_dict(), rank.folder / "torch")
+        dist.barrier()
+        assert_same(torch.load(rank.folder / "torch"), reference.state_dict())
+        assert_models_train_alike(rank, reference, model, steps=range(1))
+        if rank.number == 1:
+            safetensors.torch.save_file(model.state_dict(), rank.folder / "safe")
+            assert_same(safetensors.torch.load_file(rank.folder / "safe"), reference.state_dict(), 1e-5)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("partition_weights", [True, False])
+def test_generation_of_different_lengths(rank, partition_weights):
+    with rank.engine(partition_weights=partition_weights) as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: models.build("llama"))
+        received = engine.stats().bytes_received
+        tokens = 1 + 2 * rank.number
+        assert torch.equal(models.greedy(model, tokens), models.greedy(reference, tokens))
+        assert (engine.stats().bytes_received > received) == partition_weights
+
+
+@on_ranks(2)
+def test_a_slow_rank_is_waited_for(rank):
+    def loss_of(model, step, number):
+        if is_paged(model[0][0].weight) and number == 1:
+            time.sleep(agenda.STUCK_SECONDS + 1)
+        return squared_error(model, step, number)
+
+    with rank.engine() as engine:
+        assert_trains_alike(rank, engine, loss_of=loss_of, steps=range(1))
+
+
+@on_ranks(2)
+def test_a_change_that_all_ranks_make_takes_rank_0s_values(rank):
+    with rank.engine() as engine:
+        weight = engine.offload(odd_mlp(1))[0][0].weight
+        torch.manual_seed(rank.number)
+        nn.init.normal_(weight)
+        with torch.no_grad():
+            weight[30:40] *= 2
+        expected = torch.empty(WIDTH, WIDTH).normal_(generator=torch.Generator().manual_seed(0))
+        expected[30:40] *= 2
+        assert_same(weight, expected)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("other_rank", ["waits in a barrier", "closes", "changes it otherwise"])
+def test_a_change_on_one_rank_alone_is_refused(rank, other_rank):
+    with rank.engine() as engine, torch.no_grad():
+        weight = engine.offload(odd_mlp(1))[0][0].weight
+        if rank.number == 0 or other_rank == "changes it otherwise":
+            with pytest.raises(DistributedError, match=r"'0\.0\.weight'.*partition_weights=False"):
+                weight.mul_(2 + rank.number)
+        if other_rank == "waits in a barrier":
+            dist.barrier()
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("difference", ["learning rate", "backward passes", "zero_grad"])
+def test_ranks_that_would_drift_apart_are_stopped(rank, difference):
+    with rank.engine() as engine, pytest.raises(DistributedError, match="different ways"):
+        model = engine.offload(odd_mlp(2))
+        optimizer = adamw(model.parameters())
+        squared_error(model, 0, 0).backward()
+        if rank.number == 1:
+            match difference:
+                case "learning rate":
+                    optimizer.param_groups[0]["lr"] *= 2
+                case "backward passes":
+                    squared_error(model, 0, 0).backward()
+                case "zero_grad":
+                    optimizer.zero_grad()
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_different_models_or_settings_are_refused(rank):
+    with pytest.raises(ConfigError, match="partition_weights differs"):
+        rank.engine(partition_weights=rank.number == 0)
+    with pytest.raises(offload_core.OffloadError, match="/proc/nowhere"):
+        rank.engine(nvme_path="/proc/nowhere" if rank.number else rank.folder)
+    with rank.engine() as engine, pytest.raises(ConfigError, match=r"rank 1 has '1\.0\.weight'"):
+        engine.offload(odd_mlp(1 + rank.number))
+
+
+def train_until_the_last_rank_is_killed(rank):
+    with rank.engine("128KiB") as engine:
+        model = engine.offload(odd_mlp())
+        if rank.number == rank.count - 1:
+            model[2][0].weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(DistributedError, match="lost contact"):
+            train(model, adamw(model.parameters()), [rank.number])
+    return "told"
+
+
+def test_a_dead_rank_ends_the_others(tmp_path):
+    assert launch(3, tmp_path, train_until_the_last_rank_is_killed) == ["told", "told", None]
+
+
+@on_ranks(2)
+def test_a_disk_error_ends_the_others(rank):
+    with rank.engine("128KiB") as engine:
+        model = engine.offload(odd_mlp())
+        engine.release()
+        faults = Faults(fail=rank.number, only="read")
+        with (
+            inject(faults, engine._pager._caches.disk._queue),
+            pytest.raises((DistributedError, StorageError), match="Input/output error"),
+        ):
+            train(model, adamw(model.parameters()), [rank.number])
+        dist.barrier()  # the failing rank lives on
+
+
+@on_ranks(2)
+def test_an_exception_on_one_rank_ends_the_others(rank):
+    with pytest.raises((DistributedError, KeyError), match="no such batch"), rank.engine() as engine:
+        model = engine.offload(odd_mlp())
+        if rank.number == 1:
+            raise KeyError("no such batch")
+        train(model, adamw(model.parameters()), [rank.number])
+
+
+@on_ranks(2)
+def test_distributed_data_parallel_is_refused_with_the_alternative(rank):
+    with rank.engine() as engine, pytest.raises(UnsupportedError, match="ordinary loop"):
+        nn.parallel.DistributedDataParallel(engine.offload(odd_mlp()))
+
+
+@on_ranks(2)
+def test_distributed_data_parallel_works_over_engines_that_work_alone(rank):
+    with rank.engine(distributed=False) as engine:
+        reference, model = built_on_each_rank(rank, engine, odd_mlp)
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        train(wrapped, adamw(model.parameters()), [rank.number], clip=0.1, passes=2)
+        train(reference, adamw(reference.parameters()), range(rank.count), clip=0.1, passes=2)
+        assert_same(model.state_dict(), reference.state_dict(), 1e-5)
+
+
+@on_ranks(2)
+def test_an_engine_may_work_alone(rank):
+    if rank.number == 1:
+        with rank.engine(distributed=False) as engine:
+            reference = odd_mlp()
+            expected = plain(reference.state_dict())
+            assert_same(engine.offload(reference).state_dict(), expected)
+            assert engine.stats().bytes_sent == 0

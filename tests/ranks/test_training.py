@@ -1,0 +1,276 @@
+"""Several ranks give the numbers of one plain process on their joined batch."""
+
+import copy
+import functools
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import offload_core
+from tests.core import models
+from tests.core.conftest import ACCELERATORS
+from tests.core.support import assert_same, kernel_figure, mlp, outcome, plain
+from tests.ranks.launch import Rank, launch, on_ranks
+from tests.ranks.oracle import (
+    TOLERANCE,
+    WIDTH,
+    Branches,
+    adamw,
+    assert_models_train_alike,
+    assert_trains_alike,
+    built_on_each_rank,
+    odd_mlp,
+    random_path_loss,
+    squared_error,
+    train,
+)
+
+both_layouts = pytest.mark.parametrize("partition_weights", [True, False])
+ours = functools.partial(offload_core.AdamW, eps=1e-4)
+early = functools.partial(ours, step_in_backward=True)
+
+
+def model_loss(model, step, rank):
+    return models.model_loss(model, step)
+
+
+@on_ranks(2, 3)
+@both_layouts
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_a_transformer_with_clipping_and_accumulation(rank, partition_weights, accelerator):
+    with rank.engine(accelerator=accelerator, partition_weights=partition_weights) as engine:
+        build = functools.partial(models.build, "llama")
+        assert_trains_alike(
+            rank, engine, build, ours, adamw, loss_of=model_loss, clip=0.5, passes=2, steps=range(2)
+        )
+        assert engine.stats().bytes_written > 0
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_ties_and_routed_experts(rank, family):
+    with rank.engine() as engine:
+        assert_trains_alike(
+            rank, engine, lambda: models.build(family).eval(), ours, adamw, loss_of=model_loss
+        )
+
+
+@on_ranks(3)
+@both_layouts
+def test_torchs_optimizers(rank, partition_weights):
+    optimizers = [
+        adamw,
+        functools.partial(torch.optim.AdamW, eps=1e-4, foreach=True, amsgrad=True),
+        functools.partial(torch.optim.Adam, eps=1e-4, fused=True, weight_decay=0.1),
+        functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+        functools.partial(torch.optim.Adagrad, initial_accumulator_value=0.1),
+        torch.optim.Adafactor,
+    ]
+    with rank.engine("128KiB", partition_weights=partition_weights) as engine:
+        for optimizer in optimizers:
+            assert_trains_alike(rank, engine, lambda: odd_mlp(2), optimizer, clip=0.1, to_none=False)
+
+
+@on_ranks(2, 3)
+@both_layouts
+def test_step_in_backward(rank, partition_weights):
+    with rank.engine("128KiB", partition_weights=partition_weights) as engine:
+        assert_trains_alike(rank, engine, odd_mlp, early, adamw)
+        assert_trains_alike(rank, engine, odd_mlp, early, adamw, to_none=False)
+        assert_trains_alike(rank, engine, Branches, early, adamw, loss_of=random_path_loss)
+        model = engine.offload(odd_mlp())
+        optimizer = early(model.parameters())
+        squared_error(model, 0, 0).backward()
+        with pytest.raises(offload_core.OffloadError, match="step_in_backward"):
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+@on_ranks(2, 3)
+@both_layouts
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_ranks_may_take_different_paths(rank, partition_weights, checkpointed):
+    with rank.engine("128KiB", partition_weights=partition_weights) as engine:
+        build = functools.partial(Branches, checkpointed)
+        model, _ = assert_trains_alike(
+            rank, engine, build, ours, adamw, loss_of=random_path_loss, clip=0.1, passes=2, steps=range(4)
+        )
+        assert all(weight.grad is None for weight in model.layers[5].parameters())
+        assert engine.stats().in_flight == 0
+
+
+@on_ranks(2)
+@both_layouts
+def test_tensors_larger_than_the_budget(rank, partition_weights):
+    def build():
+        return nn.Sequential(nn.Embedding(601, WIDTH), nn.Linear(WIDTH, 601)).double()
+
+    def loss_of(model, step, rank):
+        tokens = torch.randint(601, (7,))
+        return nn.functional.cross_entropy(model(tokens), tokens)
+
+    with rank.engine("256KiB", partition_weights=partition_weights) as engine:
+        assert_trains_alike(
+            rank, engine, build, ours, adamw, loss_of=loss_of, clip=0.5, passes=2, steps=range(1)
+        )
+        assert_trains_alike(rank, engine, build, early, adamw, loss_of=loss_of, steps=range(1))
+
+
+@on_ranks(2)
+def test_odd_parameters(rank):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = nn.Conv2d(16, 16, 3).to(memory_format=torch.channels_last)
+            flat = torch.randn(2, 64, 64) / 8
+            self.first, self.second = nn.Parameter(flat[0]), nn.Parameter(flat[1])
+            self.scalar = nn.Parameter(torch.randn(()))
+            self.frozen = nn.Parameter(torch.randint(3, (64, 64), dtype=torch.uint8), requires_grad=False)
+            self.register_buffer("offset", torch.randn(64))
+
+        def forward(self):
+            x = self.convolution(torch.randn(1, 16, 4, 4)).reshape(-1) + self.offset + self.first[0]
+            return (x @ self.second @ self.frozen.float() * self.scalar).tanh().mean()
+
+    sgd = functools.partial(torch.optim.SGD, lr=1e-3, momentum=0.5)
+    with rank.engine(min_paged_bytes=0) as engine:
+        assert_trains_alike(rank, engine, Odd, sgd, loss_of=lambda model, *_: model(), passes=2)
+
+
+@on_ranks(2)
+@both_layouts
+@pytest.mark.parametrize("accelerator", ACCELERATORS)
+def test_overflow_on_one_rank_skips_the_step_on_all(rank, partition_weights, accelerator):
+    with rank.engine(accelerator=accelerator, partition_weights=partition_weights) as engine:
+        model = engine.offload(odd_mlp(2))
+        optimizer, scaler = ours(model.parameters()), torch.amp.GradScaler(engine.device.type, init_scale=4.0)
+
+        def overflow_in_last_share(gradient):
+            gradient = gradient.clone()
+            gradient[-1, -1] = torch.inf
+            return gradient
+
+        for overflows in (True, False):
+            before = plain(model.state_dict())
+            hook = model[0][0].weight.register_hook(overflow_in_last_share)
+            if not (overflows and rank.number == 0):
+                hook.remove()
+            scaler.scale(squared_error(model, 0, 0)).backward()
+            hook.remove()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            assert torch.equal(plain(model[1][0].weight), before["1.0.weight"]) == overflows
+            assert scaler.get_scale() == 2.0
+
+
+@on_ranks(2)
+def test_half_precision_weights_have_partitioned_masters(rank):
+    with rank.engine() as engine, rank.engine(distributed=False) as alone:
+        results = []
+        for each in (engine, alone):
+            torch.manual_seed(0)
+            model = each.offload(mlp(2).bfloat16())
+            optimizer = ours(model.parameters())
+            # The mean of equal gradients is exact, so this is bit for bit.
+            train(model, optimizer, [0], lambda model, *_: model(torch.randn(5, 128).bfloat16()).sum())
+            results.append(plain(outcome(model, optimizer)))
+        assert_same(*results)
+        assert engine.stats().paged_bytes < alone.stats().paged_bytes
+
+
+@on_ranks(2)
+@both_layouts
+def test_closures_hooks_and_assigned_gradients(rank, partition_weights):
+    def three_ways(model, ranks):
+        optimizer, seen = adamw(model.parameters()), []
+
+        def loss():
+            return sum(torch.manual_seed(r) and squared_error(model, 0, r) for r in ranks) / len(ranks)
+
+        optimizer.step(lambda: loss().backward())
+        optimizer.zero_grad()
+        for weight, gradient in zip(
+            model.parameters(), torch.autograd.grad(loss(), model.parameters()), strict=True
+        ):
+            weight.grad = gradient
+        optimizer.step()
+        model[1][0].weight.register_post_accumulate_grad_hook(
+            lambda weight: seen.append(plain(weight.grad.add_(torch.ones(WIDTH, WIDTH))))
+        )
+        loss().backward()
+        optimizer.step()
+        return seen, plain(outcome(model, optimizer))
+
+    with rank.engine(partition_weights=partition_weights) as engine:
+        reference, model = built_on_each_rank(rank, engine, odd_mlp)
+        assert_same(three_ways(model, [rank.number]), three_ways(reference, range(rank.count)), TOLERANCE)
+
+
+@on_ranks(2)
+@both_layouts
+def test_init_conversion_and_release(rank, partition_weights):
+    with rank.engine("128KiB", partition_weights=partition_weights) as engine:
+        reference = models.build("llama")
+        torch.manual_seed(rank.number)
+        with engine.init():
+            model = models.build("llama")
+        assert_same(model.state_dict(), reference.state_dict())
+
+        def loss_of(model, step, rank):
+            loss = model_loss(model, step, rank)
+            if step == rank:  # on one rank alone
+                engine.release()
+            else:
+                engine.offload_states("optimizer")
+                engine.reload_states()
+            return loss
+
+        assert_models_train_alike(rank, reference.double(), model.double(), ours, adamw, loss_of=loss_of)
+        engine.release()
+        assert engine.stats().host_bytes == engine.stats().in_flight == 0
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("files_differ", [False, True])
+def test_lora_on_a_pretrained_model_needs_no_second_offload(rank, files_differ):
+    def with_lora(model, seed):
+        torch.manual_seed(seed)
+        return peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False))
+
+    reference = models.build("llama")
+    if rank.number == 0:
+        reference.save_pretrained(rank.folder / "0")
+        models.build("llama").save_pretrained(rank.folder / "1")
+    dist.barrier()
+    with rank.engine() as engine:
+        model = with_lora(engine.from_pretrained(rank.folder / str(rank.number * files_differ)), rank.number)
+        assert_models_train_alike(rank, with_lora(copy.deepcopy(reference), 0), model, loss_of=model_loss)
+        if not files_differ:
+            assert engine.stats().bytes_written == 0
+
+
+def traffic_of_a_step(rank):
+    with rank.engine("1MiB") as engine:
+        model = engine.offload(mlp(layers=12, width=384))
+        optimizer = ours(model.parameters())
+        for _ in range(3):
+            before = kernel_traffic()
+            model(torch.randn(2, 384)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return kernel_traffic() - before, engine.stats().paged_bytes
+
+
+def kernel_traffic():
+    return sum(kernel_figure("io", name) for name in ("read_bytes", "write_bytes"))
+
+
+def test_each_ranks_disk_bytes_fall_as_one_over_n(tmp_path):
+    traffic, stored = traffic_of_a_step(Rank(0, 1, tmp_path))
+    for own_traffic, own_stored in launch(3, tmp_path, traffic_of_a_step):
+        assert own_traffic == pytest.approx(traffic / 3, rel=0.2)
+        assert own_stored == pytest.approx(stored / 3, rel=0.2)
