@@ -26,7 +26,10 @@ CASES = (
     "distilbert/distilgpt2 --host-memory 128MiB",
     "distilbert/distilgpt2 --host-memory 512MiB --accumulate 2",
     "distilbert/distilgpt2 --host-memory 2GiB",
+    "distilbert/distilgpt2 --host-memory 256MiB --batch-size 2 --sequence-length 256",
+    "distilbert/distilgpt2 --host-memory 64MiB --dtype bfloat16 --sequence-length 32",
     "openai-community/gpt2 --host-memory 256MiB",
+    "openai-community/gpt2 --host-memory 192MiB --dtype bfloat16 --lora-rank 16",
     "openai-community/gpt2 --host-memory 128MiB --lora-rank 8",
     "openai-community/gpt2 --host-memory 256MiB --batch-size 4 --activation-checkpointing",
 )
@@ -103,10 +106,11 @@ def main():
         cells = [f"`{case}`"]
         for size in SIZES:
             is_off = abs(planned[size] - measured[size]) > max(TOLERANCE * measured[size], NEGLIGIBLE_BYTES)
+            is_off &= size != "bytes_read_per_step"  # reads only feed the estimate of time
             cells.append(
                 f"{planned[size] / MIB:.0f} / {measured[size] / MIB:.0f}{' (off)' if is_off else ''}"
             )
-            misses += is_off and size != "bytes_read_per_step"  # reads only feed the estimate of time
+            misses += is_off
         if arguments.times:
             cells.append(f"{planned['step_seconds']:.2f} / {measured['step_seconds']:.2f}")
         print("| " + " | ".join(cells) + " |", flush=True)

@@ -17,8 +17,8 @@ _MIN_PAGED_BYTES = 64 * KIB
 _TOKENIZER_BYTES_PER_WORD = 600
 # Code that only a real step touches, and the buffers of the libraries that it calls.
 _RUNTIME_BYTES = 30 * MIB
-# What glibc keeps of freed activations, between two trims.
-_HEAP_WASTE, _MAX_HEAP_WASTE_BYTES = 0.4, 128 * MIB
+# What glibc keeps of freed activations, or else of freed gradients, between two trims.
+_ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
 
 
 def never_whole_bytes(host_bytes: int) -> int:
@@ -41,10 +41,13 @@ def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> in
     return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
 
 
-def process_bytes(imported_bytes: int, config: Any, activation_bytes: int) -> int:
+def process_bytes(imported_bytes: int, config: Any, activation_bytes: int, gradient_bytes: int) -> int:
     """What the process holds besides tensors."""
     tokenizer = _TOKENIZER_BYTES_PER_WORD * int(getattr(config.get_text_config(), "vocab_size", 0))
-    waste = min(int(_HEAP_WASTE * activation_bytes), _MAX_HEAP_WASTE_BYTES)
+    waste = max(
+        min(int(_ACTIVATION_WASTE * activation_bytes), _MAX_ACTIVATION_WASTE_BYTES),
+        min(gradient_bytes, _MAX_GRADIENT_WASTE_BYTES),
+    )
     return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
 
 
@@ -66,7 +69,7 @@ def estimate(
     # A gradient that is paged from birth has pages of its own until it is added to the weight's.
     spare = 0
     if table.requires_grad and table.nbytes > never_whole_bytes(host_cache):
-        spare = table.nbytes * (2 * (table is head) + (batches > 1))
+        spare = table.nbytes * (2 * (table is head) + (batches > 1 or job.ranks > 1))
 
     state = weights + gradients + optimizer + spare
     written = read = 0.0
