@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -75,6 +76,7 @@ CASES = {
         ("loss.backward",),
     ),
     "own-optimizer": (3, "nvme", {"scheduler": DECAY}, ("DeepSpeedCPUAdam",)),
+    "unused-block": (2, "cpu", {}, ("skip a block",)),
     "bf16": (3, "nvme", {"bf16": {"enabled": True}, "scheduler": DECAY}, ("zero.Init",)),
     "bf16-torch-adam": (2, None, {"bf16": {"enabled": True}}, ("torch.optim.AdamW",)),
     "bf16-fp32-sums": (3, "cpu", {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}, ()),
@@ -94,9 +96,9 @@ class Model(nn.Module):
         )
         self.head = nn.Linear(WIDTH, VOCABULARY)
 
-    def forward(self, tokens):
+    def forward(self, tokens, depth):
         hidden = self.embedding(tokens)
-        for block in self.blocks:
+        for block in list(self.blocks)[:depth]:
             hidden = hidden + block(hidden)
         targets = (tokens * 7 + 3) % VOCABULARY
         return nn.functional.cross_entropy(self.head(hidden).float().flatten(0, 1), targets.flatten())
@@ -132,14 +134,9 @@ def start(deepspeed, case, folder):
     elif "torch.optim.AdamW" in habits:
         optimizer = torch.optim.AdamW(groups, lr=3e-3)
     data = torch.randint(VOCABULARY, (200, TOKENS), generator=torch.Generator().manual_seed(1))
-    engine, _, loader, _ = deepspeed.initialize(
-        model=model,
-        model_parameters=groups,
-        optimizer=optimizer,
-        training_data=torch.utils.data.TensorDataset(data),
-        config=config,
-    )
-    return engine, loader
+    engine = deepspeed.initialize(model=model, model_parameters=groups, optimizer=optimizer, config=config)[0]
+    # DeepSpeed's default is forked workers, which can die over what earlier cases left behind.
+    return engine, engine.deepspeed_io(torch.utils.data.TensorDataset(data), num_local_io_workers=0)
 
 
 def train(deepspeed, case, folder):
@@ -148,7 +145,8 @@ def train(deepspeed, case, folder):
     engine, loader = start(deepspeed, case, folder)
     record = {"losses": [], "rates": [], "norms": [], "scales": []}
     for (tokens,) in loader:
-        loss = engine(tokens.to(engine.device))
+        depth = 1 if "skip a block" in habits and engine.global_steps % 2 else 2
+        loss = engine(tokens.to(engine.device), depth)
         if "zero_grad" in habits:
             engine.zero_grad()
         if "loss.backward" in habits:
@@ -198,6 +196,8 @@ def agrees(case, gaps):
 def work(module, folder, cases):
     deepspeed = importlib.import_module(module)
     deepspeed.init_distributed()
+    if not deepspeed.get_accelerator().is_fp16_supported():
+        cases = [case for case in cases if precision_of(case) != "fp16"]
     records = {case: train(deepspeed, case, f"{folder}/{case}") for case in cases}
     Path(folder, f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(records))
     torch.distributed.barrier()
@@ -226,7 +226,13 @@ def launch(python, module, ranks, cases):
             )
             for rank in map(str, range(ranks))
         ]
-        if any([worker.wait() for worker in workers]):  # noqa: C419
+        try:
+            while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+                time.sleep(0.2)
+        finally:
+            for worker in workers:  # the others would wait for one that failed
+                worker.kill()
+        if any(codes):
             sys.exit(f"The script failed under {module}.")
         return [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
@@ -250,6 +256,9 @@ def main():
     )
     verdicts = []
     for case in options.only:
+        if case not in theirs[0]:
+            print(f"| {case} | DeepSpeed does not run it on this device | | | | | |")
+            continue
         by_rank = [differences(mine[case], peer[case]) for mine, peer in zip(ours, theirs, strict=True)]
         gaps = {kind: max(each[kind] for each in by_rank) for kind in by_rank[0]}
         verdicts.append(agrees(case, gaps))
@@ -261,7 +270,7 @@ def main():
             str(verdicts[-1]),
         ]
         print(f"| {' | '.join(cells)} |")
-    return not all(verdicts)
+    return not (verdicts and all(verdicts))
 
 
 if __name__ == "__main__":

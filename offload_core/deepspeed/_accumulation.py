@@ -70,8 +70,12 @@ class Accumulation:
                 weight.grad = torch.zeros_like(weight)
             weight.grad.copy_(total.add_(weight.grad))
 
-    def begin_update(self) -> None:
+    def begin_update(self, optimizer: Optimizer) -> None:
         self.collect()
+        for weight in weights_of(optimizer):
+            # In DeepSpeed, decay and momentum move a weight that was not used.
+            if weight.grad is None and weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
         self._awaits_update = False
 
     def clear(self) -> None:

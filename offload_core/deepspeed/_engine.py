@@ -107,7 +107,7 @@ class DeepSpeedEngine(nn.Module):
         optimizer = self._require_optimizer("step")
         self._was_step_applied = False
         if self.is_gradient_accumulation_boundary():
-            self._accumulation.begin_update()
+            self._accumulation.begin_update(optimizer)
             self._update(optimizer, lr_kwargs or {})
             self.global_steps += 1
             self.global_samples += self.train_batch_size()

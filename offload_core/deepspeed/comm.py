@@ -78,7 +78,8 @@ def _start_alone(backend: str) -> None:
     is_chosen = _GLOO_INTERFACE in os.environ
     os.environ.setdefault(_GLOO_INTERFACE, "lo")  # a group of one has no reason to listen to the network
     try:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
     finally:
         if not is_chosen:
             del os.environ[_GLOO_INTERFACE]

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from offload_core.deepspeed import _config
-from tests.core.conftest import poison_free_frames, seed  # noqa: F401
+from tests.core.conftest import ACCELERATORS, poison_free_frames, seed  # noqa: F401
 
 torch.set_num_threads(1)
 
@@ -24,3 +24,8 @@ def as_a_new_script(tmp_path, monkeypatch):
 def close_engines():
     yield
     gc.collect()
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.on_accelerator) for name in ACCELERATORS])
+def on_each_accelerator(request, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_ACCELERATOR", request.param)

@@ -104,6 +104,7 @@ def test_functions_that_make_the_optimizer_and_scheduler_beat_the_config():
 
 @pytest.mark.parametrize("optimizer", [ADAM, SGD], ids=["adam", "sgd"])
 @pytest.mark.parametrize("precision", [{"bf16": BF16}, {"fp16": FP16}], ids=["bf16", "fp16"])
+@pytest.mark.usefixtures("on_each_accelerator")
 def test_updates_too_small_for_half_precision_add_up_in_the_master(optimizer, precision):
     engine = start(optimizer={**optimizer, "params": {"lr": 1e-6}}, gradient_clipping=0, **precision)
     for weight in engine.parameters():
@@ -161,7 +162,7 @@ def test_a_step_that_is_skipped_without_a_dynamic_scale_warns_once(caplog):
 def test_fp16_refuses_a_loss_that_was_not_scaled():
     engine, twin = start(fp16={**FP16, "auto_cast": True}), start(fp16=FP16)
     with pytest.raises(OffloadError, match=r"engine\.scale"):
-        engine(torch.ones(1, WIDTH)).sum().backward()
+        engine(torch.ones(1, WIDTH, device=engine.device)).sum().backward()
     engine.scale(loss_of(engine, 0)).backward()
     engine.step()
     train(twin, [0])
@@ -177,6 +178,7 @@ def test_the_optimizers_own_step_cannot_bypass_clipping():
     assert_same(weights(engine), weights(plain_sgd([[0]])), 1e-6)
 
 
+@pytest.mark.usefixtures("on_each_accelerator")
 def test_giving_memory_back_at_any_point_changes_no_number():
     engine, twin = start(gradient_accumulation_steps=2), start(gradient_accumulation_steps=2)
     for number in range(4):
@@ -247,6 +249,7 @@ def test_objects_that_deepspeed_itself_made_are_refused():
         start(model)
 
 
+@pytest.mark.usefixtures("on_each_accelerator")
 def test_the_io_handle_and_the_accelerator():
     handle = deepspeed.ops.op_builder.AsyncIOBuilder().load().aio_handle()
     accelerator = deepspeed.get_accelerator()
@@ -261,7 +264,7 @@ def test_deepspeed_is_never_imported(tmp_path):
     script = (
         "import torch, offload_core.deepspeed as deepspeed\n"
         f"engine = deepspeed.initialize(model=torch.nn.Linear(40, 40), config={str(SAMPLE)!r})[0]\n"
-        "engine.backward(engine(torch.ones(40).bfloat16()).sum())\n"
+        "engine.backward(engine(torch.ones(40).bfloat16().to(engine.device)).sum())\n"
         "torch.distributed.barrier()\n"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)

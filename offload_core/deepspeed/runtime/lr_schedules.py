@@ -231,7 +231,7 @@ def _rates(optimizer: Optimizer) -> list[float]:
 
 def _for_each_group(optimizer: Optimizer, setting: _PerGroup) -> list[float]:
     count = len(optimizer.param_groups)
-    values = list(setting) if isinstance(setting, list | tuple) else [setting] * count
+    values = list(setting) if isinstance(setting, Sequence) else [setting] * count
     if len(values) != count:
         raise ConfigError(f"{values} must be one number, or one for each of the optimizer's {count} groups.")
     return [float(value) for value in values]
