@@ -161,7 +161,6 @@ def _into_outputs(call: Call) -> Any:
 def _refuse_collective(call: Call) -> Any:
     raise UnsupportedError(
         f"{op_name(call.op)} cannot run on a paged tensor: a collective goes on using memory after it returns. "
-        "DistributedDataParallel, FSDP and a multi-process Trainer neither work with an engine nor are needed: "
-        "make the Engine after init_process_group(), and it averages the gradients of an ordinary loop. For "
-        "anything else, copy the tensor into a plain one."
+        "To train on several ranks, make the Engine after init_process_group(), and it averages the gradients "
+        "of an ordinary loop. For anything else, copy the tensor into a plain one."
     )
