@@ -53,11 +53,11 @@ Io = Annotated[
         metavar="SETTINGS", help="I/O settings, as `offload tune` prints them.", rich_help_panel=MACHINE
     ),
 ]
-PartitionWeights = Annotated[
+WholeWeights = Annotated[
     bool,
     typer.Option(
-        "--partition-weights/--whole-weights",
-        help="With several ranks: whether each stores a share of the weights, or all of them.",
+        "--whole-weights",
+        help="With several ranks: each stores all of the weights, not a share.",
         rich_help_panel=MACHINE,
     ),
 ]
