@@ -16,10 +16,13 @@ from offload_core.deepspeed._config import Config
 from offload_core.deepspeed._keys import ZERO
 from offload_core.deepspeed._update import HALF_DTYPES, weights_of, widened
 
+_NEEDS_SCALE = "fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward()."
+
 
 class Accumulation:
     # Of all engines, because one engine's loss may have come through another's model.
     _managed_passes: ClassVar[int] = 0
+    _all: ClassVar["weakref.WeakSet[Accumulation]"] = weakref.WeakSet()
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, steps: int, config: Config) -> None:
         self.steps = steps
@@ -36,6 +39,10 @@ class Accumulation:
         self._hooks: list[RemovableHandle] = []
         if optimizer is not None:
             self._weights = list(dict.fromkeys([*model.parameters(), *weights_of(optimizer)]))
+            for earlier in self._all:  # it may be garbage, and its hooks would still add to our gradients
+                if not set(earlier._weights).isdisjoint(self._weights):
+                    earlier.clear()
+            self._all.add(self)
             self._watch(optimizer)
 
     @contextlib.contextmanager
@@ -51,6 +58,8 @@ class Accumulation:
 
     def carry_over(self) -> None:
         """To the next micro-step."""
+        self._refuse_unscaled_gradients()
+        self.has_run_forward = self.has_scaled_loss = False
         for weight in self._weights:
             if (gradient := weight.grad) is None:
                 continue
@@ -71,6 +80,7 @@ class Accumulation:
             weight.grad.copy_(total.add_(weight.grad))
 
     def begin_update(self, optimizer: Optimizer) -> None:
+        self._refuse_unscaled_gradients()
         self.collect()
         for weight in weights_of(optimizer):
             # In DeepSpeed, decay and momentum move a weight that was not used.
@@ -79,7 +89,7 @@ class Accumulation:
         self._awaits_update = False
 
     def clear(self) -> None:
-        self._awaits_update = False
+        self._awaits_update = self.has_run_forward = self.has_scaled_loss = False
         self._set_aside.clear()
         self._fp32_sums.clear()
         for weight in self._weights:
@@ -99,6 +109,12 @@ class Accumulation:
                 self._hooks.append(weight.register_hook(hook))
                 weight.requires_grad = required
 
+    def _refuse_unscaled_gradients(self) -> None:
+        """The hooks let a pass through the bare model go by, because the Trainer makes those."""
+        is_unscaled = self._needs_loss_scale and not self._awaits_update
+        if is_unscaled and any(weight.grad is not None for weight in self._weights):
+            raise OffloadError(_NEEDS_SCALE)
+
     def _put_back(self) -> None:
         while self._set_aside:
             weight, gradient = self._set_aside.popitem()
@@ -107,12 +123,10 @@ class Accumulation:
     def _adjusted(self, gradient: torch.Tensor) -> torch.Tensor | None:
         """A script may call `loss.backward()` itself, and DeepSpeed still divides by the steps."""
         self._put_back()
-        if self._managed_passes or not self.has_run_forward:
+        if self._managed_passes or not (self.has_run_forward or self.has_scaled_loss):
             return None
         if self._needs_loss_scale and not self.has_scaled_loss:
-            raise OffloadError(
-                "fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward()."
-            )
+            raise OffloadError(_NEEDS_SCALE)
         self._awaits_update = True
         return gradient / self.steps if self.steps > 1 else None
 

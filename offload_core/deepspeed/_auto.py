@@ -1,10 +1,13 @@
 """Fills a config's "auto" values as the transformers Trainer does."""
 
+import logging
 import math
 from typing import Any
 
 from offload_core._errors import ConfigError
 from offload_core.deepspeed._config import Config, ConfigSource
+
+logger = logging.getLogger(__name__)
 
 
 def resolve_auto(config: ConfigSource, args: Any, *, num_training_steps: int | None = None) -> dict[str, Any]:
@@ -17,7 +20,8 @@ def resolve_auto(config: ConfigSource, args: Any, *, num_training_steps: int | N
         raise ConfigError(f"resolve_auto() takes transformers' TrainingArguments, not {type(args).__name__}.")
     checked = Config(config)
     values = dict(checked.given)
-    for key, (origin, value) in _trainer_values(args, num_training_steps).items():
+    trainer_values = _trainer_values(args, num_training_steps)
+    for key, (origin, value) in trainer_values.items():
         if checked.is_auto(key):
             if value is None:
                 raise checked.error(key, 'is "auto". Set max_steps, or pass num_training_steps=.')
@@ -26,6 +30,18 @@ def resolve_auto(config: ConfigSource, args: Any, *, num_training_steps: int | N
             raise checked.error(
                 key,
                 f'is {values[key]}, but TrainingArguments gives {value} ({origin}). Make them equal, or write "auto".',
+            )
+    if _lacks_optimizer(values):
+        if args.optim in ("adamw_torch", "adamw_torch_fused") and not args.weight_decay:
+            values["optimizer.type"] = "adamw"
+            values |= {
+                key: value for key, (_, value) in trainer_values.items() if key.startswith("optimizer.")
+            }
+        else:  # the Trainer spares biases and norms its decay, which a config cannot say
+            logger.warning(
+                'The DeepSpeed config has no "optimizer" section. The one that the Trainer would make keeps no '
+                "fp32 masters, and does not follow the config's scheduler. Add the section, or pass "
+                "initialize() an optimizer such as offload_core.AdamW."
             )
     resolved: dict[str, Any] = {}
     for key, value in values.items():
@@ -60,6 +76,12 @@ def _trainer_values(args: Any, steps: int | None) -> dict[str, tuple[str, Any]]:
         "scheduler.params.warmup_num_steps": ("warmup_steps", warmup),
         "scheduler.params.total_num_steps": ("max_steps", steps),
     }
+
+
+def _lacks_optimizer(values: dict[str, Any]) -> bool:
+    """Whether the config names none, and asks for something that the Trainer's own would not do."""
+    is_needed = any(values.get(key) for key in ("bf16.enabled", "fp16.enabled", "scheduler.type"))
+    return is_needed and not any(key.startswith("optimizer.") for key in values)
 
 
 def _agree(written: Any, wanted: Any) -> bool:

@@ -4,17 +4,19 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import torch.distributed as dist
+
 from offload_core._checkpoint import manifest
+from offload_core._engine import Folder
 from offload_core._errors import CheckpointError, ConfigError
+from offload_core.deepspeed import comm
 from offload_core.deepspeed._config_file import shown
 
 logger = logging.getLogger(__name__)
-
-Folder = str | os.PathLike[str]
 
 _LATEST = "latest"
 _MAX_TAG_BYTES = 4096
@@ -58,6 +60,22 @@ def find(root: Path, tag: str | None) -> Path | None:
     folder = tag_folder(root, tag)
     _refuse_deepspeeds(folder, root)
     return folder
+
+
+def on_first_rank(write: Callable[[], None]) -> None:
+    """All ranks return once it is done, and all raise if it fails."""
+    failure: list[str | None] = [None]
+    try:
+        if comm.get_rank() == 0:
+            write()
+    except Exception as error:
+        failure = [str(error)]
+        raise
+    finally:
+        if comm.get_world_size() > 1:
+            dist.broadcast_object_list(failure, src=0)
+    if failure[0] is not None:
+        raise CheckpointError(f"Rank 0 could not save: {failure[0]}")
 
 
 @contextlib.contextmanager

@@ -96,6 +96,12 @@ class Config:
             )
         return Batch(micro, steps)
 
+    def require_batch_size(self) -> None:
+        """For a data loader. A script that makes its own batches needs none, so `batch` then assumes 1."""
+        total_key, micro_key, _ = _BATCH_KEYS
+        if all(self.is_auto(key) or self[key] is None for key in (total_key, micro_key)):
+            raise self.error(micro_key, "must be a number, because the data loader needs a batch size.")
+
     def _entries(self, section: Mapping[str, Any], prefix: str, typed: str) -> Iterator[tuple[str, str, Any]]:
         """Each value's key in the table, its key as the user spelt it, and the value."""
         for name, value in section.items():

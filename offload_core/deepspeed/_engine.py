@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from offload_core._errors import CheckpointError, ConfigError, OffloadError, UnsupportedError
+from offload_core._engine import Folder
+from offload_core._errors import ConfigError, OffloadError, UnsupportedError
 from offload_core.deepspeed import _checkpoints, comm
 from offload_core.deepspeed._accumulation import Accumulation
 from offload_core.deepspeed._config import Config
@@ -113,7 +113,6 @@ class DeepSpeedEngine(nn.Module):
             self.global_samples += self.train_batch_size()
         else:
             self._accumulation.carry_over()
-        self._accumulation.has_run_forward = self._accumulation.has_scaled_loss = False
         self.micro_steps += 1
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -165,25 +164,31 @@ class DeepSpeedEngine(nn.Module):
         dataset: Dataset[Any],
         batch_size: int | None = None,
         *,
+        pin_memory: bool = True,
         data_sampler: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> DataLoader[Any]:
-        """This rank's share of the data, in DeepSpeed's order."""
+        """This rank's share of the data, in DeepSpeed's order. An iterable dataset must divide itself."""
+        if batch_size is None:
+            self._config.require_batch_size()
         if data_sampler is None and not isinstance(dataset, IterableDataset):
             data_sampler = DistributedSampler(dataset, self.world_size, self.global_rank)
-        return DataLoader(
+        loader = DataLoader(
             dataset,
             batch_size or self._micro_size,
             sampler=data_sampler,
             collate_fn=collate_fn or self.collate_fn,
             num_workers=num_local_io_workers or 0,
+            pin_memory=pin_memory and self.device.type in ("cuda", "xpu"),
             drop_last=self._config["dataloader_drop_last"],
         )
+        vars(loader)["data_sampler"] = data_sampler  # where scripts call `set_epoch`
+        return loader
 
     def save_checkpoint(
         self,
-        save_dir: _checkpoints.Folder,
+        save_dir: Folder,
         tag: object = None,
         client_state: Mapping[str, Any] | None = None,
         save_latest: bool = True,
@@ -202,12 +207,12 @@ class DeepSpeedEngine(nn.Module):
             _checkpoints.tag_folder(root, name), self.module, self.optimizer, extra
         )
         if save_latest:
-            self._on_first_rank(lambda: _checkpoints.write_latest(root, name))
+            _checkpoints.on_first_rank(lambda: _checkpoints.write_latest(root, name))
         return True
 
     def load_checkpoint(
         self,
-        load_dir: _checkpoints.Folder,
+        load_dir: Folder,
         tag: object = None,
         load_module_strict: bool = True,
         load_optimizer_states: bool = True,
@@ -249,7 +254,7 @@ class DeepSpeedEngine(nn.Module):
 
     def save_16bit_model(
         self,
-        save_dir: _checkpoints.Folder,
+        save_dir: Folder,
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
@@ -259,7 +264,7 @@ class DeepSpeedEngine(nn.Module):
             with _checkpoints.replacing(_checkpoints.root_folder(save_dir) / save_filename) as file:
                 torch.save(self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters), file)
 
-        self._on_first_rank(save)
+        _checkpoints.on_first_rank(save)
         return True
 
     def empty_partition_cache(self) -> None:
@@ -354,21 +359,6 @@ class DeepSpeedEngine(nn.Module):
         if self.optimizer is not None:
             scale = self._loss_scale.state.scale
             vars(self.optimizer).update(loss_scale=scale, cur_scale=scale, overflow=overflowed)
-
-    def _on_first_rank(self, write: Callable[[], None]) -> None:
-        """All ranks return once it is done, and all raise if it fails."""
-        failure: list[str | None] = [None]
-        try:
-            if self.global_rank == 0:
-                write()
-        except Exception as error:
-            failure = [str(error)]
-            raise
-        finally:
-            if self.world_size > 1:
-                dist.broadcast_object_list(failure, src=0)
-        if failure[0] is not None:
-            raise CheckpointError(f"Rank 0 could not save: {failure[0]}")
 
 
 def _in_fp16(value: Any) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -88,7 +89,11 @@ def place(model: nn.Module, config: Config) -> Engine:
     """Cast and page the model as the config says, whatever pages it now."""
     placement = Placement.of(config)
     cast(list(model.parameters()), config.half_dtype)
-    cast(list(model.buffers()), config.dtype("data_types.buffer_dtype"))
+    buffer_dtype = config.dtype("data_types.buffer_dtype")
+    cast(
+        list(model.buffers() if buffer_dtype else _running_statistics(model)),
+        buffer_dtype or config.half_dtype,
+    )
     homes = [_homes[module] for module in model.modules() if module in _homes]
     # Weights that the ranks already share cannot move to another engine.
     wish, engine = next(
@@ -123,6 +128,14 @@ def cast(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> None:
 def plain_copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The whole value in ordinary memory, as collectives need it."""
     return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
+
+def _running_statistics(model: nn.Module) -> Iterator[torch.Tensor]:
+    """Batch norm refuses statistics whose dtype is not that of its weight."""
+    for module in model.modules():
+        if "weight" in dict(module.named_parameters(recurse=False)):
+            buffers = module.named_buffers(recurse=False)
+            yield from (buffer for name, buffer in buffers if name in ("running_mean", "running_var"))
 
 
 def _affordable(wanted_bytes: int | None, place: Accelerator, sharers: int) -> int | None:

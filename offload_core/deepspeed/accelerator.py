@@ -20,8 +20,10 @@ class _Accelerator:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        owner = self._backend if hasattr(self._backend, name) else torch.get_device_module(self._device)
-        return getattr(owner, name)
+        for owner in (self._backend, torch.get_device_module(self._device)):
+            if hasattr(owner, name):
+                return getattr(owner, name)
+        raise AttributeError(f"offload_core's get_accelerator() has no {name!r} on {self._device.type}.")
 
     def device_name(self, device_index: int | None = None) -> str:
         is_bare = device_index is None or self._device.index is None
@@ -70,6 +72,12 @@ class _Accelerator:
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
         return int(self._from_torch("max_memory_allocated", _process.peak_resident_bytes()))
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        return self._backend.memory_info().total_bytes
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        return self._backend.memory_info().free_bytes
 
     def _from_torch(self, function: str, on_host: int) -> Any:
         module = torch.get_device_module(self._device)

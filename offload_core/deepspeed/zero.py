@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from offload_core._engine import Engine, Folder
 from offload_core._errors import ConfigError, UnsupportedError
@@ -19,7 +20,37 @@ from offload_core.deepspeed._paging import Placement, cast, note_home, plain_cop
 
 __all__ = ["GatheredParameters", "Init", "register_external_parameter"]
 
+_FACTORIES = (
+    torch.empty,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.eye,
+    torch.arange,
+    torch.randn,
+    torch.tensor,
+)
+
 _open_blocks: list["Init"] = []
+
+
+class _NewTensorsIn(TorchFunctionMode):
+    """Casts what DeepSpeed casts. A default dtype would also spoil arithmetic on integers, such as positions."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _FACTORIES or kwargs.get("dtype") is not None or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        if func is torch.empty:  # which may be huge, and takes no memory until it is touched
+            return func(*args, **kwargs | {"dtype": self._dtype})
+        cast([tensor := func(*args, **kwargs)], self._dtype)
+        return tensor
 
 
 class Init:
@@ -67,8 +98,7 @@ class Init:
         with contextlib.ExitStack() as stack:
             if self._is_enabled:
                 if self._dtype is not None:
-                    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-                    torch.set_default_dtype(self._dtype)
+                    stack.enter_context(_NewTensorsIn(self._dtype))
                 stack.enter_context(register_module_parameter_registration_hook(self._note_parameter))
                 stack.enter_context(self._home[1].init())
                 _open_blocks.append(self)
@@ -89,7 +119,8 @@ class Init:
         note_home(loaded[0] if isinstance(loaded, tuple) else loaded, *self._home)
         return loaded
 
-    def _note_parameter(self, module: nn.Module, *_: object) -> None:
+    def _note_parameter(self, module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        cast([parameter], self._dtype)
         note_home(module, *self._home)
 
 

@@ -86,3 +86,13 @@ def test_the_trainer_trains_with_the_configs_optimizer_and_schedule():
     transformers.Trainer(twin, args, train_dataset=data, optimizers=(oracle, schedule)).train()
     assert is_paged(model.lm_head.weight)
     assert_same(weights(model), weights(twin), 1e-5)
+
+
+def test_a_config_without_an_optimizer_gets_the_trainers_or_a_warning(caplog):
+    settings = {key: value for key, value in CONFIG.items() if key != "optimizer"}
+    resolved = deepspeed.resolve_auto(settings, arguments(weight_decay=0))
+    _, optimizer, _, scheduler = deepspeed.initialize(model=new_model(), config=resolved)
+    assert (optimizer.defaults["betas"], optimizer.defaults["eps"]) == ((0.9, 0.9), 1e-4)
+    assert scheduler.optimizer is optimizer and "masters" not in caplog.text
+    assert "optimizer" not in deepspeed.resolve_auto(settings, arguments())
+    assert "no fp32 masters" in caplog.text

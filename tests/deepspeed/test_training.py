@@ -169,6 +169,56 @@ def test_fp16_refuses_a_loss_that_was_not_scaled():
     assert_same(weights(engine), weights(twin))
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_fp16_refuses_an_unscaled_loss_of_the_bare_model(steps):
+    engine, twin = (start(fp16=FP16, optimizer=SGD, gradient_accumulation_steps=steps) for _ in range(2))
+    loss_of(engine.module, 0).backward()
+    with pytest.raises(OffloadError, match=r"engine\.scale"):
+        engine.step()
+    engine.zero_grad()
+    for number in range(2):
+        engine.scale(loss_of(engine.module, number)).backward()
+        engine.step()
+    train(twin, range(2))
+    assert_same(weights(engine), weights(twin), 1e-3)
+    assert_same(engine.get_global_grad_norm(), twin.get_global_grad_norm(), 1e-3)
+
+
+def test_an_earlier_engine_of_the_same_model_leaves_the_gradients_alone():
+    earlier = start(optimizer=SGD, gradient_accumulation_steps=2)
+    train(earlier, [7])
+    loss_of(earlier, 8)
+    engine = start(earlier.module, optimizer=SGD, gradient_accumulation_steps=2)
+    for number in range(2):
+        loss_of(engine, number).backward()
+        engine.step()
+    assert_same(weights(engine), weights(plain_sgd([range(2)])), 1e-6)
+
+
+def test_batch_norm_trains_in_half_precision():
+    model = new_model().append(torch.nn.BatchNorm1d(WIDTH))
+    model.register_buffer("frequencies", torch.ones(3))
+    first, second = train(start(model, bf16=BF16), [0, 0])
+    assert second < first and model.frequencies.dtype is torch.float32
+
+
+def test_a_loader_needs_a_batch_size_and_can_be_reshuffled():
+    engine = start(train_micro_batch_size_per_gpu="auto", gradient_accumulation_steps=1)
+    with pytest.raises(ConfigError, match=r"train_micro_batch_size_per_gpu.*must be a number"):
+        engine.deepspeed_io(range(20))
+    loader = engine.deepspeed_io(range(20), 20, pin_memory=True, collate_fn=list)
+    first = list(loader)
+    loader.data_sampler.set_epoch(1)
+    assert list(loader) != first
+
+
+def test_a_schedulers_switch_may_be_text():
+    params = {"lr_range_test_min_lr": 1, "lr_range_test_step_size": 4, "lr_range_test_staircase": "no"}
+    engine = start(scheduler={"type": "LRRangeTest", "params": params})
+    train(engine, [0])
+    assert engine.get_lr() == [1.25]
+
+
 def test_the_optimizers_own_step_cannot_bypass_clipping():
     engine = start(optimizer=SGD)
     engine.backward(loss_of(engine, 0))
@@ -256,6 +306,7 @@ def test_the_io_handle_and_the_accelerator():
     source, target = accelerator.pin_memory(torch.arange(1024.0)), torch.empty(1024)
     assert handle.sync_pwrite(source, "bytes") == handle.sync_pread(target, "bytes") == 1
     assert torch.equal(source, target) and accelerator.max_memory_allocated() > 0
+    assert 0 < accelerator.available_memory() <= accelerator.total_memory()
     assert source.to(accelerator.current_device()).device == start().device
 
 

@@ -17,10 +17,21 @@ def test_parameters_are_paged_from_birth(precision):
     with deepspeed.zero.Init(config_dict_or_path=config(**precision)):
         model = new_model()
         assert is_paged(model[0].weight) and model[0].weight.itemsize == (2 if precision else 4)
-    assert torch.get_default_dtype() is torch.float32
     handle = model[0].weight._handle
     losses = train(start(model, **precision), [0, 0])
     assert losses[1] < losses[0] and model[0].weight._handle.pager is handle.pager
+
+
+def test_a_block_casts_new_tensors_but_not_arithmetic_on_positions():
+    def waves():
+        return torch.sin(torch.arange(2000) * 0.37)
+
+    with deepspeed.zero.Init(config=config(bf16=BF16)):
+        inside, table, exact = waves(), torch.zeros(3), torch.zeros(3, dtype=torch.float32)
+        weight = torch.nn.ParameterList([torch.nn.Parameter(torch.Tensor(64, 64))])[0]
+    assert_same(inside, waves())
+    assert (table.dtype, weight.dtype, exact.dtype) == (torch.bfloat16, torch.bfloat16, torch.float32)
+    assert is_paged(weight) and torch.zeros(3).dtype is torch.float32
 
 
 def test_a_model_that_is_paged_elsewhere_moves_to_the_configs_folder():
