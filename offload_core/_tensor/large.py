@@ -12,10 +12,11 @@ import torch
 from torch.nn import functional
 
 from offload_core import _torch_private
-from offload_core._paging.block import Kind
+from offload_core._paging.block import Access, Kind
 from offload_core._paging.pager import Pager
 from offload_core._process import fresh_zeros
 from offload_core._sizes import MIB
+from offload_core._tensor.call import resident
 from offload_core._tensor.matmul import row_tiles
 from offload_core._tensor.paged import PagedTensor, new_paged
 from offload_core._tensor.passes import untraced
@@ -33,6 +34,12 @@ def is_large(pager: Pager, weight: torch.Tensor) -> bool:
 
 def _is_never_whole(pager: Pager, weight: torch.Tensor) -> bool:
     return weight.nbytes > max(_NEVER_PAGED_BYTES, min(pager.settings.host_bytes, _ALWAYS_PAGED_BYTES))
+
+
+def _fits_beside_the_rest(weight: PagedTensor) -> bool:
+    """Then a head's gradient, which comes while all activations are still alive, costs no memory of its own."""
+    pager = weight._handle.pager
+    return weight.is_cpu and pager.is_oversubscribed and weight.nbytes <= pager.settings.host_bytes // 2
 
 
 class LargeTensor(PagedTensor):
@@ -69,7 +76,8 @@ def _wants_paged_gradient(weight: torch.Tensor) -> bool:
 
 def _zero_gradient(weight: PagedTensor, role: str) -> torch.Tensor:
     handle = weight._handle
-    if weight.is_cpu and not _is_never_whole(handle.pager, weight):
+    is_paged = _is_never_whole(handle.pager, weight) or (role == "linear" and _fits_beside_the_rest(weight))
+    if weight.is_cpu and not is_paged:
         memory = fresh_zeros(
             weight.nbytes, huge_pages=role == "linear"
         )  # an embedding's has few rows written
@@ -112,12 +120,19 @@ class _Linear(torch.autograd.Function):
             or not isinstance(weight, PagedTensor)
         ):
             for_weight = upstream.t().mm(inputs)
-        elif isinstance(for_weight := _zero_gradient(weight, "linear"), PagedTensor):
-            for _, start, length in row_tiles(for_weight):
-                for_weight[start : start + length] = upstream[:, start : start + length].t().mm(inputs)
         else:
-            torch.mm(upstream.t(), inputs, out=for_weight)
+            for_weight = _zero_gradient(weight, "linear")
+            _multiply_into(for_weight, upstream.t(), inputs)
         return for_inputs, for_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _multiply_into(result: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if isinstance(result, PagedTensor) and not _fits_beside_the_rest(result):
+        for _, start, length in row_tiles(result):
+            result[start : start + length] = left[start : start + length].mm(right)
+        return
+    with resident("gradient", [result, left, right], [Access.OVERWRITE, Access.READ, Access.READ]) as plain:
+        torch.mm(plain[1], plain[2], out=plain[0])
 
 
 def _embedding(input: torch.Tensor, weight: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import offload_core
 from offload_core._tensor.large import LargeTensor
 from tests.core.support import MIB, assert_same, is_paged, run_script, train, twins
 
@@ -153,6 +154,18 @@ def test_an_embedding_and_head_of_eight_budgets_train_alike(any_engine, caplog, 
         isinstance(model.head.weight, LargeTensor) and is_paged(model.head.weight.grad) and not caplog.records
     )
     assert_same(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_heads_gradient_that_fits_is_computed_in_the_cache(cpu_engine, tied):
+    reference, model = twins(cpu_engine("72MiB"), Wide(tied, rows=34000))
+    were_paged = []
+    model.head.weight.register_hook(lambda gradient: were_paged.append(is_paged(gradient)))
+    actual, expected = (
+        train(m, offload_core.AdamW(m.parameters()), wide_loss, steps=2) for m in (model, reference)
+    )
+    assert tied or were_paged[-1]
+    assert_same(actual, expected)
 
 
 def test_large_weights_under_autocast_and_double_backward(cpu_engine):
