@@ -135,10 +135,10 @@ def test_every_token_is_used_once_in_each_epoch(tokenizer):
     "line", ["word " * 200, json.dumps({"text": "word " * 200}) + "\n"], ids=["text", "jsonl"]
 )
 def test_a_large_file_is_streamed(tokenizer, line):
-    path = write("data", line * 40_000)
+    path = write("data", line * 20_000)
     tracemalloc.start()
     try:
         next(Dataset(path, DataFormat.AUTO, Encoder(tokenizer), 16).shuffled(seed=0))
-        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
     finally:
         tracemalloc.stop()

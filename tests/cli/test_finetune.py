@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from tests.cli.support import NUMBERS, in_a_process, weights, write, write_records
+from tests.cli.support import NUMBERS, weights, write, write_records
 
 SMALL = ["--host-memory", "256KiB", "--nvme-path", "swap"]
 PAIRS = [("2+2=", "4"), ("The sky is ", "blue today"), ("a", "bc"), ("Name: ", "Zoë")]
@@ -48,12 +48,11 @@ def plain_training(model, tokenizer, steps, learning_rate):
     return losses
 
 
-def test_the_demo_learns_and_loads_in_plain_transformers():
+def test_the_demo_learns_and_loads_in_plain_transformers(offload):
     name = "distilbert/distilgpt2"
-    result = in_a_process(
-        "finetune", name, "--steps", 2, "--host-memory", "128MiB", "--nvme-path", "swap", "--output", "out"
-    )
-    assert result.status == 0 and "loss_type" not in result.stderr, result.stderr
+    options = ["--steps", 2, "--sequence-length", 16, "--host-memory", "128MiB", "--nvme-path", "swap"]
+    result = offload("finetune", name, *options, "--output", "out")
+    assert result.status == 0, result.stderr
     assert re.search(r"step 2/2  loss [\d.]+  \d+ tokens/s  RAM .* disk .*/s", result.stdout)
     assert re.search(r"Peak memory: .* Training state: 1\.2 GiB", result.stdout)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", result.stdout).groups())

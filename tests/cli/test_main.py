@@ -1,10 +1,10 @@
 """What all commands share: help, exit statuses, errors and progress."""
 
+import contextlib
 import json
 import os
 import pty
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from offload_core._cli import doctor
-from tests.cli.support import COMMAND, NUMBERS, in_a_process, write
+from tests.cli.support import NUMBERS, in_a_process, write
 
 COMMANDS = ["doctor", "plan", "tune", "finetune", "generate"]
 MODEL_COMMANDS = [["plan"], ["finetune"], ["generate", "--prompt", "Hi"]]
@@ -108,11 +108,12 @@ def test_failures_that_are_not_ours(offload, monkeypatch):
         offload("doctor")
 
 
-def test_a_terminal_gets_a_bar(gpt2):
+def test_a_terminal_gets_a_bar(offload, gpt2, monkeypatch):
     screen, terminal = pty.openpty()
-    command = [*COMMAND, "finetune", gpt2, "--steps", "2", "--data", write("data.txt", NUMBERS)]
-    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
-    subprocess.run(command, stdout=terminal, env=environment, check=True)
-    shown = os.read(screen, 1 << 16).decode()
-    os.close(screen), os.close(terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    with open(terminal, "w", encoding="utf-8") as stream, contextlib.redirect_stdout(stream):
+        assert offload("finetune", gpt2, "--steps", 2, "--data", write("data.txt", NUMBERS)).status == 0
+        shown = os.read(screen, 1 << 16).decode(errors="replace")
+    os.close(screen)
     assert "━" in shown and "tokens/s" in shown

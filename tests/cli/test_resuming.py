@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from tests.cli.support import COMMAND, NUMBERS, weights, write
 
@@ -17,16 +18,23 @@ def finetune(gpt2):
     return ["finetune", gpt2, "--data", data, "--sequence-length", 16, "--host-memory", "256KiB"]
 
 
+def press_ctrl_c(module, _):
+    if isinstance(module, transformers.GPT2LMHeadModel):
+        signal.raise_signal(signal.SIGINT)
+
+
 def test_a_run_that_is_stopped_and_resumed_equals_an_unbroken_one(offload, finetune):
-    done = 0
-    for number, options in ((signal.SIGTERM, ["--learning-rate", 0.01]), (signal.SIGINT, ["--resume"])):
-        command = [*COMMAND, *map(str, [*finetune, *options, "--steps", 100_000])]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            first = next(line for line in process.stdout if line.startswith("step"))
-            process.send_signal(number)
-            shown = process.stdout.read()
-        assert process.returncode == 128 + number and first.startswith(f"step {done + 1}/")
-        done = int(re.search(r"Stopped after step (\d+).*--resume --output gpt2-finetuned", shown)[1])
+    command = [*COMMAND, *map(str, [*finetune, "--learning-rate", 0.01, "--steps", 100_000])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("step"))
+        process.terminate()
+        shown = process.stdout.read()
+    assert process.returncode == 143
+    done = int(re.search(r"Stopped after step (\d+).*--resume --output gpt2-finetuned", shown)[1]) + 1
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(press_ctrl_c):
+        stopped = offload(*finetune, "--resume", "--steps", 100_000)
+    assert stopped.status == 130 and f"Stopped after step {done}," in stopped.stdout
 
     finetune += ["--steps", done + 3]
     offload(*finetune, "--output", "gpt2-finetuned").assert_one_message("earlier run. Add --resume")
