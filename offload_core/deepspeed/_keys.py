@@ -144,9 +144,9 @@ TABLE = (
     _honoured(f"{OFFLOAD_OPTIMIZER}.device", _Device, "none", "`none`, `cpu` or `nvme`."),
     _tuning(f"{OFFLOAD_OPTIMIZER}.nvme_path", Folder, None, "Likewise. Two different folders are striped."),
     _tuning(f"{OFFLOAD_OPTIMIZER}.buffer_count", Size, 4, _HOST),
-    _tuning("aio.block_size", Count, None, "Bytes in a disk request."),
+    _tuning("aio.block_size", Annotated[Count, Field(le=2**30)], None, "Bytes in a disk request."),
     _tuning("aio.queue_depth", Count, None, "Disk requests at a time."),
-    _tuning("aio.intra_op_parallelism", Count, None, "Multiplies the depth."),
+    _tuning("aio.intra_op_parallelism", Annotated[Count, Field(le=256)], None, "Multiplies the depth."),
 
     _no_effect("", "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers flops_profiler "
                "comms_logger tensorboard wandb comet csv_monitor", "Nothing is printed, timed or monitored."),

@@ -48,7 +48,7 @@ class _NewTensorsIn(TorchFunctionMode):
         if func not in _FACTORIES or kwargs.get("dtype") is not None or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         if func is torch.empty:  # which may be huge, and takes no memory until it is touched
-            return func(*args, **kwargs | {"dtype": self._dtype})
+            kwargs = {**kwargs, "dtype": self._dtype}
         cast([tensor := func(*args, **kwargs)], self._dtype)
         return tensor
 

@@ -97,6 +97,8 @@ def test_a_path_that_is_no_config(path):
         ("gradient_accumulation_steps", 1.5, "valid integer"),
         ("gradient_accumulation_steps", "auto", "resolve_auto"),
         ("train_batch_size", 6, "must be train_micro_batch_size_per_gpu (4)"),
+        ("aio.thread_count", 1000, "256"),
+        ("aio.block_size", 2**40, "less than"),
         ("bf16", True, "a section in braces"),
         ("bf16.enabled", "auto", "resolve_auto"),
         ("data_types.param_dtype", "bf16", "disagrees"),
