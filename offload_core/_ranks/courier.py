@@ -210,6 +210,7 @@ class Courier:
                 self._hold_meeting(tickets[None], reports)
             elif plan.errands:
                 self._run_errands(plan, tickets)
+                self._leaving_since = time.perf_counter()  # a rank that is still needed is not timed out
             elif report.waited_seconds > _WARNING_SECONDS and not (self._has_warned or report.is_leaving):
                 self._has_warned = True
                 logger.warning("Rank %d has waited for a minute: %s.", self.wire.rank, describe(reports))

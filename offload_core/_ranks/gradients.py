@@ -65,7 +65,8 @@ class Averager:
             return False
         if member.is_split:
             return partition_of(gradient) is None
-        return member.averaged is None or member.averaged() is not gradient
+        # A hook that takes a step in the middle of a backward pass finds this rank's own gradient there.
+        return member.number in self._unsplit or member.averaged is None or member.averaged() is not gradient
 
     def flush(self, down_to_bytes: int = 0) -> None:
         if self._is_taking_arrivals:

@@ -62,7 +62,7 @@ class Member(Sharing):
         for name, value in state.items():
             if not isinstance(value, torch.Tensor) or value.shape != self.weight.shape or value.is_sparse:
                 continue
-            if (partition := partition_of(value)) is not None:
+            if (partition := partition_of(value)) is not None and have_same_layout(value, self.weight):
                 values = partition.shard.values
                 if isinstance(values, PagedTensor) and values._handle.block.kind is Kind.OTHER:
                     values._handle.block.kind, partition.title = (

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -85,6 +85,9 @@ class Roster:
     def partition_if_wanted(self, member: Member) -> None:
         if self._partitions_weights and isinstance(weight := member.weight, PagedTensor):
             self._spreader.partition(weight, member.title)
+
+    def copy_from_rank_0(self, members: Sequence[Member]) -> None:
+        self._spreader.copy_from_rank_0([(member.title, member.weight) for member in members])
 
     def enrol_additions(self, module: nn.Module) -> None:
         """Parameters that were added since, such as LoRA's, must start alike and be averaged too."""

@@ -36,6 +36,8 @@ def dispatch(site: Site, call: Call, rule: Rule) -> Any:
         and partition.takes_gradient(call.args[1])
     ):
         return call.tensors[0]
+    if partition is not None and call.op is torch.ops.aten.embedding_renorm_.default:
+        return rule(_with_rows_of_all_ranks(site, call, partition))
     if rule is clipping.norm:
         return _norm(site, call)
     if rule is clipping.norm_each:
@@ -49,6 +51,14 @@ def dispatch(site: Site, call: Call, rule: Rule) -> Any:
     if rule in _SINGLE_RULES or rule in _MAKING_RULES:
         return _by_shards(site, rule, call)
     return rule(call)
+
+
+def _with_rows_of_all_ranks(site: Site, call: Call, partition: Partition) -> Call:
+    """For `max_norm`, which would otherwise shrink only the rows that rank 0 looks up."""
+    table, rows, *options = call.args
+    label, activity = ("renorm", partition.shard.name), f"apply max_norm to {partition.title}"
+    everyones = set().union(*site.lockstep.meet(label, activity, set(rows.flatten().tolist())))
+    return Call(call.op, (table, rows.new_tensor(sorted(everyones)), *options), call.kwargs)
 
 
 def _whole_partition(site: Site, tensor: torch.Tensor) -> Partition | None:

@@ -18,12 +18,14 @@ from offload_core._ranks.gradients import Averager
 from offload_core._ranks.member import Member
 from offload_core._ranks.partition import Site, partition_of
 from offload_core._ranks.roster import Roster, is_member_anywhere
+from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.passes import untraced
 
 logger = logging.getLogger(__name__)
 
 _ADVICE = "Pass its module through engine.offload() on every rank, before the forward pass."
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -34,6 +36,7 @@ class Stepper:
         self._step_frame: FrameType | None = None
         self._inner_steps = 0
         self._updating: list[Member] = []
+        self._has_warned_of_drift = False
         self._hooks = [
             register_optimizer_step_pre_hook(untraced(self._before_step)),
             register_optimizer_step_post_hook(untraced(self._after_step)),
@@ -70,6 +73,9 @@ class Stepper:
         inner_steps = self._inner_steps
         self._end(optimizer)
         result = closure()
+        if isinstance(optimizer, torch.optim.LBFGS):  # the loss decides how far it goes, and when it stops
+            losses = self._site.lockstep.meet("loss", "evaluate a closure", torch.as_tensor(result).item())
+            result = torch.full_like(torch.as_tensor(result), sum(losses) / len(losses))
         self._begin(optimizer)
         self._inner_steps = inner_steps
         return result
@@ -91,8 +97,12 @@ class Stepper:
     def _begin(self, optimizer: Optimizer) -> None:
         lockstep, members = self._site.lockstep, self._members_of(optimizer)
         own = [member.number for member in members if self._averager.is_assigned(member)]
-        if assigned := set().union(*lockstep.meet("before step", "take an optimizer step", own)):
+        sums = {m.number: _checksum(m.weight) for m in members if not isinstance(m.weight, PagedTensor)}
+        notes = lockstep.meet("before step", "take an optimizer step", (own, hash(tuple(sums.items()))))
+        if assigned := set().union(*(numbers for numbers, _ in notes)):
             self._averager.average_assigned(sorted(assigned))
+        if len({digest for _, digest in notes}) > 1:
+            self._undo_drift(sums)
         split = [member for member in members if member.is_split]
         for member in split:
             self._roster.partition_if_wanted(member)  # its `.data` may have been replaced
@@ -109,6 +119,23 @@ class Stepper:
         for member in self._updating:
             member.begin_step()
         self._split_state(optimizer)
+
+    def _undo_drift(self, checksums: dict[int, int]) -> None:
+        """Writes to plain weights go unseen, and equal updates would keep them apart for good."""
+        first, *others = self._site.lockstep.meet("drift", "compare small parameters", checksums)
+        drifted = [
+            self._roster.by_number[number]
+            for number in first
+            if all(number in other for other in others) and any(o[number] != first[number] for o in others)
+        ]
+        self._roster.copy_from_rank_0(drifted)
+        if drifted and not self._has_warned_of_drift:
+            self._has_warned_of_drift = True
+            logger.warning(
+                "%d small parameters, such as %s, differed between the ranks, and get rank 0's values before each "
+                "step that finds them so. Change them alike on all ranks, or before engine.offload().",
+                *(len(drifted), drifted[0].title),
+            )
 
     @torch.no_grad()
     def _end(self, optimizer: Optimizer | None) -> None:
@@ -135,6 +162,12 @@ class Stepper:
 def _step_frames() -> list[FrameType]:
     """The calls, innermost first, of the wrapper in which torch runs a step and its hooks."""
     return [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _STEP_WRAPPER]
+
+
+def _checksum(weight: torch.Tensor) -> int:
+    """A sum of integers is the same on any hardware, and is taken where the weight is."""
+    values = torch.view_as_real(weight) if weight.is_complex() else weight
+    return int(values.view(_INTEGERS[values.itemsize]).sum())
 
 
 def _settings(optimizer: Optimizer) -> str:

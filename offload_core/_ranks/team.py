@@ -82,7 +82,8 @@ class Team(Peers):
         self.site = Site(pager, courier, Lockstep(courier), gatherer, rules.dispatch, budget_bytes)
         self.roster = Roster(self.site, partitions_weights=partitions_weights)
         averager = Averager(self.site, self.roster.by_number)
-        self.roster.on_gradient, self.site.lockstep.before_meeting = averager.on_gradient, averager.flush
+        self.roster.on_gradient, self.site.lockstep.before_meeting = averager.on_gradient, self._catch_up
+        self._averager = averager
         self._stepper = Stepper(self.site, self.roster, averager)
         pager.peers = self
         atexit.register(self._close_at_exit)
@@ -126,6 +127,10 @@ class Team(Peers):
         self.settle()
         self.site.courier.stop_writing()
         self.site.courier.close()
+
+    def _catch_up(self) -> None:
+        self._stepper.end_abandoned_step()
+        self._averager.flush()
 
     def _forget_copies(self) -> None:
         for partition in list(self.site.with_copies):

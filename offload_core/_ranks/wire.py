@@ -48,6 +48,9 @@ class Wire:
             lobby = dist.new_group(backend="gloo", timeout=patience)
             self._notes = dist.new_group(backend="gloo", timeout=_SILENCE)
             self._data = dist.new_group(backend=accelerator.collective_backend, timeout=_SILENCE)
+            # nccl connects at first use, which must not find another rank inside a collective of the program's.
+            dist.all_to_all_single(self.empty(self.size), self.empty(self.size), group=self._data)
+            self.finish()
             dist.destroy_process_group(lobby)  # only now are all ranks known to have finished joining it
         except (RuntimeError, ValueError, AssertionError) as error:
             raise DistributedError(

@@ -32,6 +32,7 @@ _processes.set_forkserver_preload(
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
         "transformers.models.mixtral.modeling_mixtral",
+        "transformers.trainer",
         __name__,
     ]
 )

@@ -3,14 +3,27 @@
 import torch
 from torch import nn
 
+from tests.core import models
 from tests.core.support import assert_same, outcome, plain
 
 TOLERANCE = 1e-5
 WIDTH = 67  # so that no tensor divides by 2 or 3
 
 
-def odd_mlp(layers=4):
+def odd_mlp(layers=3):
     return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(layers)))
+
+
+def transformer(family="llama"):
+    """One layer, because a test takes as long as it has tensors."""
+    model_class, make_config = models.FAMILIES[family]
+    config = make_config()
+    config.num_hidden_layers = 1
+    return model_class.from_config(config)
+
+
+def model_loss(model, step, rank):
+    return models.model_loss(model, step)
 
 
 def squared_error(model, step, rank):
@@ -22,7 +35,7 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, eps=1e-4)
 
 
-def train(model, optimizer, ranks, loss_of=squared_error, steps=range(3), clip=None, passes=1, to_none=True):
+def train(model, optimizer, ranks, loss_of=squared_error, steps=range(2), clip=None, passes=1, to_none=True):
     norms = []
     for step in steps:
         optimizer.zero_grad(set_to_none=to_none)

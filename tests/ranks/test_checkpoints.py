@@ -5,6 +5,7 @@ import json
 import os
 import signal
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -17,13 +18,13 @@ from offload_core._checkpoint import stream
 from tests.core.conftest import ACCELERATORS
 from tests.core.support import assert_same, outcome, plain
 from tests.ranks.launch import Rank, launch, on_ranks
-from tests.ranks.oracle import WIDTH, adamw, odd_mlp, train
+from tests.ranks.oracle import WIDTH, adamw, model_loss, odd_mlp, train, transformer
 
 ours = functools.partial(offload_core.AdamW, eps=1e-4)
 
 
 def start(engine, optimizer=ours, dtype=torch.float32):
-    model = odd_mlp(3)
+    model = odd_mlp(2)
     model[1][0].weight = nn.Parameter(model[1][0].weight.detach().T)  # shares go by memory order
     model = engine.offload(model.to(dtype))
     return model, optimizer(model.parameters())
@@ -62,6 +63,38 @@ def test_a_resumed_run_is_the_unbroken_one(rank, accelerator, partition_weights,
         for run in (start(engine, *options), used):
             assert engine.load_checkpoint(rank.folder / "c", *run) == rank.number
             assert_same(advance(*run), expected)
+
+
+@on_ranks(2)
+def test_ties_masters_and_lora_resume(rank):
+    def build(engine):
+        model = engine.offload(transformer("gpt2").bfloat16())
+        model = engine.offload(peft.get_peft_model(model, peft.LoraConfig(r=8, fan_in_fan_out=True)))
+        model.get_input_embeddings().requires_grad_()
+        return model, ours(weight for weight in model.parameters() if weight.requires_grad)
+
+    with rank.engine() as engine:
+        used, fresh = build(engine), build(engine)
+        train(*used, [rank.number], model_loss, steps=[0])
+        engine.save_checkpoint(rank.folder / "c", *used)
+        engine.load_checkpoint(rank.folder / "c", *fresh)
+        for run in (used, fresh):
+            train(*run, [rank.number], model_loss, steps=[1])
+        assert_same(outcome(*fresh), outcome(*used))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("partition_weights", [True, False])
+def test_a_save_after_a_step_that_raised_before_it_changed_anything(rank, partition_weights):
+    with rank.engine(partition_weights=partition_weights) as engine:
+        run, fresh = start(engine), start(engine)
+        expected = advance(*run)
+        run[1].register_step_pre_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            advance(*run)
+        engine.save_checkpoint(rank.folder / "c", *run)
+        engine.load_checkpoint(rank.folder / "c", *fresh)
+        assert_same(outcome(*fresh), expected)
 
 
 def load_step_and_save(rank, loads, partition_weights=True):

@@ -3,17 +3,19 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 
 import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core import ConfigError, DistributedError, StorageError, UnsupportedError
-from offload_core._ranks import agenda
+from offload_core._ranks import agenda, stepping
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
 from tests.ranks.launch import launch, on_ranks
@@ -26,6 +28,7 @@ from tests.ranks.oracle import (
     odd_mlp,
     squared_error,
     train,
+    transformer,
 )
 
 
@@ -47,7 +50,7 @@ def test_one_rank_saves_while_the_others_wait_or_leave(rank):
 @pytest.mark.parametrize("partition_weights", [True, False])
 def test_generation_of_different_lengths(rank, partition_weights):
     with rank.engine(partition_weights=partition_weights) as engine:
-        reference, model = built_on_each_rank(rank, engine, lambda: models.build("llama"))
+        reference, model = built_on_each_rank(rank, engine, transformer)
         received = engine.stats().bytes_received
         tokens = 1 + 2 * rank.number
         assert torch.equal(models.greedy(model, tokens), models.greedy(reference, tokens))
@@ -79,6 +82,40 @@ def test_a_change_that_all_ranks_make_takes_rank_0s_values(rank):
 
 
 @on_ranks(2)
+def test_small_weights_that_came_to_differ_take_rank_0s_values_at_the_next_step(rank):
+    with rank.engine() as engine:
+        model = engine.offload(odd_mlp(1))
+        model[0][0].bias.data.fill_(rank.number)
+        with mock.patch.object(stepping.logger, "warning") as warning:
+            train(model, torch.optim.SGD(model.parameters(), lr=0), [rank.number])
+        assert_same(model[0][0].bias, torch.zeros(WIDTH))
+        assert warning.call_count == 1 and "'0.0.bias'" in warning.call_args.args
+
+
+@on_ranks(2)
+def test_save_pretrained_on_one_rank_after_the_group_is_destroyed(rank):
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: transformer("gpt2"))
+        dist.destroy_process_group()
+        if rank.number == 0:
+            model.save_pretrained(rank.folder / "saved")
+            assert_same(
+                type(model).from_pretrained(rank.folder / "saved").state_dict(), reference.state_dict()
+            )
+
+
+@on_ranks(2)
+def test_a_closing_rank_serves_for_longer_than_the_timeout(rank):
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(1))
+        engine._team.site.courier._timeout_seconds = 3
+        dist.barrier()
+        for row in range(8 * (rank.number == 0)):
+            time.sleep(0.5)
+            assert_same(model[0][0].weight[row], reference[0][0].weight[row])
+
+
+@on_ranks(2)
 @pytest.mark.parametrize("other_rank", ["waits in a barrier", "closes", "changes it otherwise"])
 def test_a_change_on_one_rank_alone_is_refused(rank, other_rank):
     with rank.engine() as engine, torch.no_grad():
@@ -91,12 +128,15 @@ def test_a_change_on_one_rank_alone_is_refused(rank, other_rank):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("difference", ["learning rate", "backward passes", "zero_grad"])
+@pytest.mark.parametrize(
+    "difference", ["learning rate", "backward passes", "zero_grad", "no parameter reached"]
+)
 def test_ranks_that_would_drift_apart_are_stopped(rank, difference):
     with rank.engine() as engine, pytest.raises(DistributedError, match="different ways"):
         model = engine.offload(odd_mlp(2))
         optimizer = adamw(model.parameters())
-        squared_error(model, 0, 0).backward()
+        is_empty = difference == "no parameter reached" and rank.number == 1
+        (torch.zeros((), requires_grad=True) if is_empty else squared_error(model, 0, 0)).backward()
         if rank.number == 1:
             match difference:
                 case "learning rate":
@@ -159,6 +199,17 @@ def test_an_exception_on_one_rank_ends_the_others(rank):
 def test_distributed_data_parallel_is_refused_with_the_alternative(rank):
     with rank.engine() as engine, pytest.raises(UnsupportedError, match="ordinary loop"):
         nn.parallel.DistributedDataParallel(engine.offload(odd_mlp()))
+
+
+@on_ranks(2)
+def test_a_multi_process_trainer_is_refused_with_the_alternative(rank):
+    number, count = str(rank.number), str(rank.count)
+    os.environ.update(RANK=number, LOCAL_RANK=number, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    arguments = transformers.TrainingArguments(rank.folder / "out", use_cpu=True, max_steps=1, report_to=[])
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 16
+    with rank.engine() as engine, pytest.raises(UnsupportedError, match=r"Trainer.*ordinary loop"):
+        transformers.Trainer(engine.offload(transformer()), arguments, train_dataset=rows).train()
 
 
 @on_ranks(2)

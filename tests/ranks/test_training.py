@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import nn
 
 import offload_core
-from tests.core import models
 from tests.core.conftest import ACCELERATORS
 from tests.core.support import assert_same, kernel_figure, mlp, outcome, plain
 from tests.ranks.launch import Rank, launch, on_ranks
@@ -22,10 +21,12 @@ from tests.ranks.oracle import (
     assert_models_train_alike,
     assert_trains_alike,
     built_on_each_rank,
+    model_loss,
     odd_mlp,
     random_path_loss,
     squared_error,
     train,
+    transformer,
 )
 
 both_layouts = pytest.mark.parametrize("partition_weights", [True, False])
@@ -33,19 +34,12 @@ ours = functools.partial(offload_core.AdamW, eps=1e-4)
 early = functools.partial(ours, step_in_backward=True)
 
 
-def model_loss(model, step, rank):
-    return models.model_loss(model, step)
-
-
 @on_ranks(2, 3)
 @both_layouts
 @pytest.mark.parametrize("accelerator", ACCELERATORS)
 def test_a_transformer_with_clipping_and_accumulation(rank, partition_weights, accelerator):
     with rank.engine(accelerator=accelerator, partition_weights=partition_weights) as engine:
-        build = functools.partial(models.build, "llama")
-        assert_trains_alike(
-            rank, engine, build, ours, adamw, loss_of=model_loss, clip=0.5, passes=2, steps=range(2)
-        )
+        assert_trains_alike(rank, engine, transformer, ours, adamw, loss_of=model_loss, clip=0.5, passes=2)
         assert engine.stats().bytes_written > 0
 
 
@@ -53,9 +47,7 @@ def test_a_transformer_with_clipping_and_accumulation(rank, partition_weights, a
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
 def test_ties_and_routed_experts(rank, family):
     with rank.engine() as engine:
-        assert_trains_alike(
-            rank, engine, lambda: models.build(family).eval(), ours, adamw, loss_of=model_loss
-        )
+        assert_trains_alike(rank, engine, lambda: transformer(family).eval(), ours, adamw, loss_of=model_loss)
 
 
 @on_ranks(3)
@@ -71,7 +63,7 @@ def test_torchs_optimizers(rank, partition_weights):
     ]
     with rank.engine("128KiB", partition_weights=partition_weights) as engine:
         for optimizer in optimizers:
-            assert_trains_alike(rank, engine, lambda: odd_mlp(2), optimizer, clip=0.1, to_none=False)
+            assert_trains_alike(rank, engine, lambda: odd_mlp(1), optimizer, clip=0.1, to_none=False)
 
 
 @on_ranks(2, 3)
@@ -96,7 +88,7 @@ def test_ranks_may_take_different_paths(rank, partition_weights, checkpointed):
     with rank.engine("128KiB", partition_weights=partition_weights) as engine:
         build = functools.partial(Branches, checkpointed)
         model, _ = assert_trains_alike(
-            rank, engine, build, ours, adamw, loss_of=random_path_loss, clip=0.1, passes=2, steps=range(4)
+            rank, engine, build, ours, adamw, loss_of=random_path_loss, clip=0.1, passes=2, steps=range(3)
         )
         assert all(weight.grad is None for weight in model.layers[5].parameters())
         assert engine.stats().in_flight == 0
@@ -214,10 +206,10 @@ def test_closures_hooks_and_assigned_gradients(rank, partition_weights):
 @both_layouts
 def test_init_conversion_and_release(rank, partition_weights):
     with rank.engine("128KiB", partition_weights=partition_weights) as engine:
-        reference = models.build("llama")
+        reference = transformer()
         torch.manual_seed(rank.number)
         with engine.init():
-            model = models.build("llama")
+            model = transformer()
         assert_same(model.state_dict(), reference.state_dict())
 
         def loss_of(model, step, rank):
@@ -241,10 +233,10 @@ def test_lora_on_a_pretrained_model_needs_no_second_offload(rank, files_differ):
         torch.manual_seed(seed)
         return peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False))
 
-    reference = models.build("llama")
+    reference = transformer()
     if rank.number == 0:
         reference.save_pretrained(rank.folder / "0")
-        models.build("llama").save_pretrained(rank.folder / "1")
+        transformer().save_pretrained(rank.folder / "1")
     dist.barrier()
     with rank.engine() as engine:
         model = with_lora(engine.from_pretrained(rank.folder / str(rank.number * files_differ)), rank.number)
@@ -253,15 +245,117 @@ def test_lora_on_a_pretrained_model_needs_no_second_offload(rank, files_differ):
             assert engine.stats().bytes_written == 0
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("to_none", [True, False])
+def test_optimizers_that_step_in_gradient_hooks(rank, to_none):
+    def step(optimizer, _):
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=to_none)
+
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(2))
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(functools.partial(step, adamw([weight])))
+        for number in range(2):
+            torch.manual_seed(1000 * number + rank.number)
+            squared_error(model, number, rank.number).backward()
+        train(reference, adamw(reference.parameters()), range(rank.count))
+        assert_same(model.state_dict(), reference.state_dict(), TOLERANCE)
+
+
+@on_ranks(2)
+def test_a_line_search_sees_the_loss_of_all_ranks(rank):
+    def search(model, ranks):
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=300, max_iter=3, line_search_fn="strong_wolfe")
+
+        def closure():
+            optimizer.zero_grad()
+            inputs = [torch.randn(5, WIDTH, generator=torch.manual_seed(r)).double() for r in ranks]
+            loss = (model(torch.cat(inputs)) - 0.3).square().mean()
+            loss.backward()
+            return loss
+
+        return optimizer.step(closure), model.state_dict()
+
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(1).double())
+        assert_same(search(model, [rank.number]), search(reference, range(rank.count)), TOLERANCE)
+
+
+@on_ranks(2)
+def test_an_embedding_with_max_norm_shrinks_the_rows_of_all_ranks(rank):
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: nn.Embedding(40, WIDTH, max_norm=1.0))
+        tokens = torch.tensor([[1, 30], [2, 39]])
+        assert_same(model(tokens[rank.number]), reference(tokens)[rank.number])
+        assert_same(model.weight, reference.weight)
+
+
+@on_ranks(2)
+def test_state_follows_a_weight_to_another_layout(rank):
+    def loss_of(model, step, rank):
+        return model(torch.randn(1, 16, 4, 4)).square().mean()
+
+    def run(model, optimizer, ranks):
+        train(model, optimizer, ranks, loss_of, steps=[0])
+        train(model.to(memory_format=torch.channels_last), optimizer, ranks, loss_of, steps=[1])
+        return outcome(model, optimizer)
+
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: nn.Conv2d(16, 16, 3))
+        expected = run(reference, adamw(reference.parameters()), range(rank.count))
+        assert_same(run(model, ours(model.parameters()), [rank.number]), expected, TOLERANCE)
+
+
+@on_ranks(2)
+def test_every_way_to_clip(rank):
+    def clipped(model, ranks):
+        train(model, torch.optim.SGD(model.parameters(), lr=0), ranks, steps=[0])
+        nn.utils.clip_grad_value_(model.parameters(), 0.01, foreach=True)
+        norms = [
+            nn.utils.clip_grad_norm_(model.parameters(), limit, order, foreach=foreach)
+            for limit, order, foreach in [(0.1, 2, True), (3, 1, False), (1e-3, "inf", True)]
+        ]
+        return norms, [weight.grad for weight in model.parameters()]
+
+    with rank.engine() as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(2))
+        assert_same(clipped(model, [rank.number]), clipped(reference, range(rank.count)), TOLERANCE)
+
+
+@on_ranks(2)
+def test_autocast_checkpointing_and_state_dicts(rank):
+    def loss_of(model, step, rank):
+        with torch.autocast("cpu"):
+            outputs = torch.utils.checkpoint.checkpoint(model, torch.randn(5, WIDTH), use_reentrant=False)
+        return outputs.float().square().mean()
+
+    with rank.engine() as engine:
+        for make in (ours, adamw):
+            reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(1))
+            theirs, optimizer = adamw(reference.parameters()), make(model.parameters())
+            train(reference, theirs, range(rank.count), steps=[0])
+            model.load_state_dict(reference.state_dict())
+            optimizer.load_state_dict(copy.deepcopy(theirs.state_dict()))
+            train(model, optimizer, [rank.number], loss_of, steps=[1])
+            optimizer.load_state_dict(optimizer.state_dict())
+            train(model, optimizer, [rank.number], steps=[2])
+            train(reference, theirs, range(rank.count), loss_of, steps=[1])
+            train(reference, theirs, range(rank.count), steps=[2])
+            assert_same(outcome(model, optimizer), outcome(reference, theirs), TOLERANCE)
+
+
 def traffic_of_a_step(rank):
-    with rank.engine("1MiB") as engine:
-        model = engine.offload(mlp(layers=12, width=384))
+    with rank.engine("16MiB") as engine:
+        model = engine.offload(mlp(layers=3, width=384))
         optimizer = ours(model.parameters())
-        for _ in range(3):
+        for _ in range(2):
+            optimizer.zero_grad()
             before = kernel_traffic()
             model(torch.randn(2, 384)).sum().backward()
+            engine.release()
             optimizer.step()
-            optimizer.zero_grad()
+            engine.release()  # or what the cache keeps would count for more of a small share
         return kernel_traffic() - before, engine.stats().paged_bytes
 
 
