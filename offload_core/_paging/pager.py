@@ -111,7 +111,9 @@ class Pager:
     def finish_pending(self) -> None:
         """Do all the work that was put off."""
         with self.lock:
-            for handle in list(self._handles):
+            handles = list(self._handles)
+        for handle in handles:
+            with self.lock:  # for one at a time, so that other ranks can be served in between
                 while handle.pending is not None and handle.pending.can_resolve():
                     handle.pending.resolve(handle)
 
