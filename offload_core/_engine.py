@@ -85,14 +85,14 @@ class Engine:
         except AcceleratorError as error:
             raise ConfigError(str(error)) from error
         settings = Settings(
-            host_bytes=_budget(host_memory, "host_memory", CpuAccelerator()),
-            device_bytes=_budget(device_memory, "device_memory", self._accelerator),
+            host_bytes=cache_budget(host_memory, "host_memory", CpuAccelerator()),
+            device_bytes=cache_budget(device_memory, "device_memory", self._accelerator),
             min_paged_bytes=parse_size(min_paged_bytes, "min_paged_bytes"),
             reserve_always=nvme_path is not None,
             checksums=checksums,
             io=_io_settings(io),
         )
-        folders = _folders(nvme_path)
+        folders = swap_folders(nvme_path)
         self._team: Team | None = None
         if distributed and has_other_ranks():
             self._team = Team(
@@ -229,7 +229,7 @@ class Engine:
             self._stop_watching()
 
 
-def _budget(size: Size | None, setting: str, place: Accelerator) -> int:
+def cache_budget(size: Size | None, setting: str, place: Accelerator) -> int:
     if size is None:
         nbytes = max(place.memory_info().free_bytes // 4, _MIN_BUDGET_BYTES)
     elif (nbytes := parse_size(size, setting)) < _MIN_BUDGET_BYTES:
@@ -248,7 +248,7 @@ def _io_settings(io: Mapping[str, int] | None) -> dict[str, int]:
     return dict(io)
 
 
-def _folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
+def swap_folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
     if nvme_path is None:
         return [_default_folder()]
     paths = list(nvme_path) if isinstance(nvme_path, list | tuple) else [nvme_path]

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, each with its reason. Tested on the versions in the README."""
+"""Every use of torch's private API, each with its reason. Tested on the versions in docs/install.md."""
 
 import contextlib
 import functools
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+import torch._subclasses
+import torch.utils._python_dispatch
 
 T = TypeVar("T", bound=torch.Tensor)
 
@@ -14,6 +16,11 @@ Op: TypeAlias = "torch._ops.OpOverload"
 
 # Opts a subclass out of `__torch_function__`, so that torch takes the same paths as for a plain tensor.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+# Tensors with shapes and no bytes. The meta device picks other kernels, and refuses transformers' masks.
+FakeTensorMode = torch._subclasses.FakeTensorMode
+# The only way to see every op, those of the backward pass included.
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 
 _libraries: list[torch.library.Library] = []
 

@@ -18,7 +18,8 @@ import accelerators
 from aio_kernels import ALIGNMENT, File, IoQueue, is_locked, locked_empty
 from aio_kernels._queue import ENGINES
 from offload_core._cli.display import say_json, show_table, without_logging
-from offload_core._cli.machine import budget, file_system, nearest_existing, swap_folders
+from offload_core._cli.machine import file_system, nearest_existing
+from offload_core._engine import cache_budget, swap_folders
 from offload_core._sizes import GIB, MIB, format_size
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "error": "red"}
@@ -142,7 +143,7 @@ def _io_engines() -> Iterator[Finding]:
 
 def _memory() -> Iterator[Finding]:
     host = accelerators.CpuAccelerator()
-    info, cache_bytes = host.memory_info(), budget(None, "--host-memory", host)
+    info, cache_bytes = host.memory_info(), cache_budget(None, "--host-memory", host)
     machine_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     is_limited = info.total_bytes < machine_bytes - MIB
     limit = f" (a cgroup's limit; the machine has {format_size(machine_bytes)})" if is_limited else ""

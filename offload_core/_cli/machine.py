@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from accelerators import Accelerator, AcceleratorError, get_accelerator
 from aio_kernels import IoQueue
 from offload_core import Engine
 from offload_core._cli.jobs import Resources
-from offload_core._engine import _budget, _folders
 from offload_core._errors import ConfigError
 
 
@@ -47,11 +46,3 @@ def file_system(folder: Path) -> str:
             if path.is_relative_to(point) and len(point.parts) >= found[0]:  # a later mount hides an earlier
                 found = len(point.parts), kind
     return found[1]
-
-
-def swap_folders(nvme_path: Sequence[Path] | None) -> list[Path]:
-    return _folders(nvme_path)
-
-
-def budget(nbytes: int | None, option: str, place: Accelerator) -> int:
-    return _budget(nbytes, option, place)

@@ -24,14 +24,16 @@ def load_config(name: str) -> Any:
     require_transformers()
     import transformers
 
-    from offload_core._loading.pretrained import _load_config
+    from offload_core._loading import pretrained
 
     transformers.logging.disable_progress_bar()
     if base := adapter_base(name):
         raise LoadError(f"{name} is an adapter, which only `offload generate` takes. Name its model, {base}.")
     # Left unset, transformers would stop to ask.
     options = {"trust_remote_code": False}
-    config = _load_config(os.path.expanduser(name), transformers.AutoModelForCausalLM, {}, options)[0]
+    config, _ = pretrained.load_config(
+        os.path.expanduser(name), transformers.AutoModelForCausalLM, {}, options
+    )
     # BERT and its kin can be built as one, but would see the very token that they are to predict.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
         getattr(config, "is_decoder", False) or getattr(config, "causal", False)

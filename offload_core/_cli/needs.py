@@ -11,7 +11,7 @@ import torch
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
 from offload_core._sizes import KIB, MIB
-from offload_core._tensor import large
+from offload_core._tensor.large import never_whole_bytes
 
 _MIN_PAGED_BYTES = 64 * KIB
 _TOKENIZER_BYTES_PER_WORD = 600
@@ -19,11 +19,6 @@ _TOKENIZER_BYTES_PER_WORD = 600
 _RUNTIME_BYTES = 30 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
-
-
-def never_whole_bytes(host_bytes: int) -> int:
-    """The gradient of an embedding or a linear layer that is larger than this is paged from birth."""
-    return max(large._NEVER_PAGED_BYTES, min(host_bytes, large._ALWAYS_PAGED_BYTES))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,9 @@ from offload_core._cli.disk_speed import probing
 from offload_core._cli.display import complain, say_json, show_table
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._cli.machine import accelerator, budget, nearest_existing, swap_folders
+from offload_core._cli.machine import accelerator, nearest_existing
 from offload_core._cli.rehearsal import rehearse
+from offload_core._engine import cache_budget, swap_folders
 from offload_core._process import resident
 from offload_core._sizes import format_size
 
@@ -67,8 +68,8 @@ def run(job: Planning) -> None:
 
 def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> Plan:
     is_on_host = backend.device.type == "cpu"
-    host_budget = budget(job.resources.host_memory, "--host-memory", CpuAccelerator())
-    device_budget = 0 if is_on_host else budget(job.resources.device_memory, "--device-memory", backend)
+    host_budget = cache_budget(job.resources.host_memory, "--host-memory", CpuAccelerator())
+    device_budget = 0 if is_on_host else cache_budget(job.resources.device_memory, "--device-memory", backend)
     config = models.load_config(job.model)
     models.check_recipe(config, job.recipe)
     saved_dtype, dtype = config.dtype or torch.float32, getattr(torch, job.recipe.dtype)
@@ -76,7 +77,8 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     weights, footprint = list(model.parameters()), Footprint.of(model.parameters())
     space = needs.estimate(model, job, saved_dtype, host_budget, device_budget)
     host_cache = needs.cache_bytes(job, host_budget, computes_there=is_on_host)
-    work = rehearse(model, job.recipe, needs.never_whole_bytes(host_cache))
+    is_short_of_cache = is_on_host and space.bytes_read_per_step > 0
+    work = rehearse(model, job.recipe, host_cache, is_short_of_cache=is_short_of_cache)
 
     computing_bytes = work.peak_bytes + space.unpaged_bytes
     # This process has imported what a run would, and holds no tensor yet.

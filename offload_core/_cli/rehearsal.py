@@ -6,16 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-
-# torch has no public names for these. The meta device picks other kernels, and refuses transformers' masks.
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from offload_core._cli.display import without_logging
 from offload_core._cli.jobs import Recipe
 from offload_core._cli.training import next_token_loss
 from offload_core._tensor import large
+from offload_core._torch_private import FakeTensorMode, TorchDispatchMode
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +24,14 @@ class Work(NamedTuple):
     flops: int
 
 
-def rehearse(model: Any, recipe: Recipe, never_whole_bytes: int) -> Work:
+def rehearse(model: Any, recipe: Recipe, host_bytes: int, *, is_short_of_cache: bool) -> Work:
     """`model` is on the meta device, and is of no further use."""
     try:
         # torch logs a traceback for an op that fails, before it raises.
         with without_logging(), FakeTensorMode(allow_non_fake_inputs=True):
             _make_fake(model)
             tokens = torch.zeros(recipe.batch_size, recipe.sequence_length, dtype=torch.long)
-            with _Counter(model, never_whole_bytes) as counter:
+            with _Counter(model, host_bytes, is_short_of_cache) as counter:
                 next_token_loss(model.train(), tokens, tokens).backward()
     except Exception as error:  # a model's code may need values, and can fail in any way without them
         logger.warning(
@@ -71,17 +68,18 @@ def _make_fake(model: nn.Module) -> None:
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, model: nn.Module, never_whole_bytes: int) -> None:
+    def __init__(self, model: nn.Module, host_bytes: int, is_short_of_cache: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops = self.peak_bytes = self._live_bytes = 0
         self._known = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
-        self._never_whole_bytes = never_whole_bytes
+        self._never_whole_bytes = large.never_whole_bytes(host_bytes)
+        self._in_cache_bytes = large.in_cache_bytes(host_bytes) if is_short_of_cache else 0
         self._large_shapes = {
             layer.weight.shape
             for layer in model.modules()
             if isinstance(layer, nn.Linear | nn.Embedding)
             and layer.weight.requires_grad
-            and layer.weight.nbytes > min(self._never_whole_bytes, large._HEAP_LIMIT_BYTES)
+            and layer.weight.nbytes > min(self._never_whole_bytes, large.HEAP_LIMIT_BYTES)
         }
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,7 +108,7 @@ class _Counter(TorchDispatchMode):
     def _takes_no_memory(self, op_name: str, tensor: torch.Tensor) -> bool:
         """The engine writes a large gradient straight into pages, or else only its rows that are not zero."""
         return tensor.shape in self._large_shapes and (
-            tensor.nbytes > self._never_whole_bytes or op_name != "mm"
+            op_name != "mm" or not self._in_cache_bytes < tensor.nbytes <= self._never_whole_bytes
         )
 
 

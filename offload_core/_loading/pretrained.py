@@ -49,7 +49,7 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
     name = os.path.expanduser(name)
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
     model_class = model_class or transformers.AutoModelForCausalLM
-    config, options = _load_config(name, model_class, hub, options)
+    config, options = load_config(name, model_class, hub, options)
     if getattr(config, "quantization_config", None):
         raise LoadError(f"{name} is quantized, which is not supported. Use the model that it was made from.")
     if not issubclass(model_class, transformers.PreTrainedModel):
@@ -68,7 +68,7 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
     return loaded
 
 
-def _load_config(
+def load_config(
     name: str, model_class: Any, hub: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The config with the options that override it applied, and the options that are left."""

@@ -24,22 +24,36 @@ from offload_core._tensor.passes import untraced
 # Between these, a gradient is paged from birth if it exceeds the host budget.
 _NEVER_PAGED_BYTES, _ALWAYS_PAGED_BYTES = 16 * MIB, 256 * MIB
 # glibc maps anything larger afresh, each time.
-_HEAP_LIMIT_BYTES = 32 * MIB
+HEAP_LIMIT_BYTES = 32 * MIB
 
 
 def is_large(pager: Pager, weight: torch.Tensor) -> bool:
-    is_mapped_afresh = pager.device.type == "cpu" and weight.nbytes > _HEAP_LIMIT_BYTES
+    is_mapped_afresh = pager.device.type == "cpu" and weight.nbytes > HEAP_LIMIT_BYTES
     return weight.dim() == 2 and (is_mapped_afresh or _is_never_whole(pager, weight))
 
 
+def never_whole_bytes(host_bytes: int) -> int:
+    """A gradient that is larger than this is paged from birth."""
+    return max(_NEVER_PAGED_BYTES, min(host_bytes, _ALWAYS_PAGED_BYTES))
+
+
+def in_cache_bytes(host_bytes: int) -> int:
+    """A linear layer's gradient of up to this size is computed in a host cache that is short of room."""
+    return host_bytes // 2
+
+
 def _is_never_whole(pager: Pager, weight: torch.Tensor) -> bool:
-    return weight.nbytes > max(_NEVER_PAGED_BYTES, min(pager.settings.host_bytes, _ALWAYS_PAGED_BYTES))
+    return weight.nbytes > never_whole_bytes(pager.settings.host_bytes)
 
 
 def _fits_beside_the_rest(weight: PagedTensor) -> bool:
     """Then a head's gradient, which comes while all activations are still alive, costs no memory of its own."""
     pager = weight._handle.pager
-    return weight.is_cpu and pager.is_oversubscribed and weight.nbytes <= pager.settings.host_bytes // 2
+    return (
+        weight.is_cpu
+        and pager.is_oversubscribed
+        and weight.nbytes <= in_cache_bytes(pager.settings.host_bytes)
+    )
 
 
 class LargeTensor(PagedTensor):
