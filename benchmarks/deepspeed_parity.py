@@ -154,10 +154,13 @@ def train(deepspeed, case, folder):
         else:
             engine.backward(loss)
         is_boundary = engine.is_gradient_accumulation_boundary()
+        scale = engine.optimizer.cur_scale if engine.fp16_enabled() else None
         engine.step()
+        # When its scale doubles, DeepSpeed's stage 3 unscales by the new one, and so halves the norm.
+        has_same_scale = scale is None or scale == engine.optimizer.cur_scale
         record["losses"].append(loss.item())
         record["rates"] += engine.get_lr()
-        if is_boundary and engine.zero_optimization_stage() and engine.was_step_applied():
+        if is_boundary and engine.zero_optimization_stage() and engine.was_step_applied() and has_same_scale:
             record["norms"].append(float(engine.get_global_grad_norm()))
         if is_boundary and engine.fp16_enabled():
             record["scales"].append(engine.optimizer.cur_scale)
@@ -196,8 +199,8 @@ def agrees(case, gaps):
 def work(module, folder, cases):
     deepspeed = importlib.import_module(module)
     deepspeed.init_distributed()
-    if not deepspeed.get_accelerator().is_fp16_supported():
-        cases = [case for case in cases if precision_of(case) != "fp16"]
+    # DeepSpeed refuses fp16 on a CPU that has no instructions for it, though torch computes it on any.
+    type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
     records = {case: train(deepspeed, case, f"{folder}/{case}") for case in cases}
     Path(folder, f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(records))
     torch.distributed.barrier()
@@ -256,9 +259,6 @@ def main():
     )
     verdicts = []
     for case in options.only:
-        if case not in theirs[0]:
-            print(f"| {case} | DeepSpeed does not run it on this device | | | | | |")
-            continue
         by_rank = [differences(mine[case], peer[case]) for mine, peer in zip(ours, theirs, strict=True)]
         gaps = {kind: max(each[kind] for each in by_rank) for kind in by_rank[0]}
         verdicts.append(agrees(case, gaps))
