@@ -59,13 +59,22 @@ def load_model(engine: Engine, name: str, dtype: str) -> Any:
     transformers.logging.set_verbosity_error()  # or it prints a table of what is reported below
     try:
         model, report = engine.from_pretrained(
-            name, dtype=dtype if dtype == "auto" else getattr(torch, dtype), output_loading_info=True
+            name,
+            dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # transformers' own error only points at that table
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(report["missing_keys"]):
         raise LoadError(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, which would be random. "
+            "Download or copy the model again, with the config that it was saved with."
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        weight, saved, wanted = mismatched[0]
+        raise LoadError(
+            f"{name} has {weight} with the shape {tuple(saved)}, and its config.json asks for {tuple(wanted)}. "
             "Download or copy the model again, with the config that it was saved with."
         )
     if unused := sorted(report["unexpected_keys"]):

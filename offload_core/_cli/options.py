@@ -120,7 +120,14 @@ def finite(value: float | None) -> float | None:
 
 
 def read_size(text: str | None, option: str) -> int | None:
-    return None if text is None else parse_size(text, option)
+    return None if text is None else _size(text, option)
+
+
+def _size(text: str, option: str) -> int:
+    try:
+        return parse_size(text, option)
+    except ConfigError as error:
+        raise typer.BadParameter(str(error)) from error
 
 
 def read_dtype(text: str, *choices: str) -> str:
@@ -177,7 +184,7 @@ def _read_io(text: str) -> dict[str, int]:
         else:
             settings = dict(re.split(r"\s*=\s*", part.strip()) for part in text.split(","))
     except ValueError as error:
-        raise ConfigError(
+        raise typer.BadParameter(
             f"--io={text!r} is not a list of settings. Write it as block_size=1MiB,queue_depth=32."
         ) from error
-    return {name: parse_size(value, f"--io {name}") for name, value in settings.items()}
+    return {name: _size(value, f"--io {name}") for name, value in settings.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offload_core._cli.disk_speed import probing
-from offload_core._cli.display import Reporter, say, say_json
+from offload_core._cli.display import Reporter, complain, say, say_json
 from offload_core._cli.machine import accelerator, nearest_existing, open_queue
 from offload_core._sizes import KIB, MIB, format_size
 
@@ -39,7 +39,8 @@ _WORTHWHILE_GAIN = 1.1
 
 
 def run(folder: Path, seconds: float, as_json: bool) -> None:
-    folder = nearest_existing(folder.expanduser())
+    wanted = folder.expanduser()
+    folder = nearest_existing(wanted)
     with open_queue({}) as queue:
         engine = queue.engine
     with (handle := accelerator().aio_handle()).queue:
@@ -60,6 +61,8 @@ def run(folder: Path, seconds: float, as_json: bool) -> None:
             return rate
 
         best = search(default, measure, lambda: deadline - time.monotonic() < 0)
+    if folder != wanted:  # perhaps a typo, or a drive that is not mounted
+        complain("warning", f"{wanted} does not exist, so these are the figures of the disk under {folder}.")
     if as_json:
         figures = {name: rate for name, rate in best._asdict().items() if name != "settings"}
         extras = {"engine": engine, "bytes_written": probe.bytes_written, "trials": trials}

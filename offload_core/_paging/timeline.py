@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from aio_kernels import Request
-from offload_core._errors import ConfigError
+from offload_core._errors import ConfigError, OffloadError
 
 logger = logging.getLogger(__name__)
 
@@ -38,20 +38,25 @@ class Timeline:
             raise ConfigError("This engine is already recording a timeline. End that block first.")
         try:
             file = path.open("w", encoding="utf-8")
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise ConfigError(
                 f"Cannot write a timeline: {error}. Give a file in a folder that exists."
             ) from error
         self._events, self._thread_names, self.is_recording = [], {_PASSES_TRACK: "passes"}, True
         watcher = threading.Thread(target=self._watch_transfers, name="offload-timeline", daemon=True)
         watcher.start()
-        with file:
+        try:
+            yield
+        finally:
+            self.is_recording = False
+            watcher.join()
             try:
-                yield
-            finally:
-                self.is_recording = False
-                watcher.join()
-                json.dump({"traceEvents": self._take_events()}, file)
+                with file:
+                    json.dump({"traceEvents": self._take_events()}, file)
+            except OSError as error:
+                raise OffloadError(
+                    f"Cannot write the timeline to {path}: {error.strerror}. Give a file on another disk."
+                ) from error
 
     def span(self, category: str, name: object, began: float, track: int | None = None) -> None:
         """Something that ends now, by default on the calling thread's track."""

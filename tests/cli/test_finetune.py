@@ -133,9 +133,7 @@ def test_divergence_stops_the_run(offload, llama):
     ("options", "pattern"),
     [
         (["--nvme-path", "/proc/nowhere"], "swap file in /proc/nowhere.*writable folder"),
-        (["--host-memory", "2 gigs"], "'2 gigs' is not a size.*512MiB"),
         (["--host-memory", "512"], "add a unit"),
-        (["--io", "fast"], "not a list of settings"),
         (["--io", "depth=3"], "queue_depth"),
         (["--io", "queue_depth=0"], "queue_depth"),
         (["--data", "absent.txt"], "absent.txt: No such file"),

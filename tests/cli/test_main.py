@@ -42,6 +42,8 @@ def test_every_command_has_help_with_an_example(offload, command):
         (["finetune", "m", "--lora-alpha", 3], "need --lora-rank"),
         (["finetune", "m", "--eval-every", 3], "needs --eval-data"),
         (["generate", "m", "--prompt", "x", "--top-p", 0.5], "needs a --temperature"),
+        (["finetune", "m", "--host-memory", "2 gigs"], "'2 gigs' is not a size.*512MiB"),
+        (["finetune", "m", "--io", "fast"], "not a list of settings"),
         (["plan", "m", "--disk-speed", 0], "above 0"),
     ],
 )
@@ -71,11 +73,18 @@ def test_a_model_that_lacks_files(offload, gpt2, command, missing, pattern):
 
 
 @pytest.mark.parametrize("command", MODEL_COMMANDS[1:])
-def test_a_model_that_lacks_weights_is_not_filled_up_at_random(offload, gpt2, command):
+@pytest.mark.parametrize(
+    ("change", "pattern"),
+    [
+        ({"n_layer": 2}, "lacks 12 of its weights.*transformer.h.1"),
+        ({"n_inner": 512}, r"mlp.c_fc.bias with the shape \(256,\).*asks for \(512,\)"),
+    ],
+)
+def test_a_model_that_lacks_weights_is_not_filled_up_at_random(offload, gpt2, command, change, pattern):
     shutil.copytree(gpt2, "model")
     config = json.loads(Path("model/config.json").read_text())
-    write("model/config.json", json.dumps(config | {"n_layer": 2}))
-    offload(*command, "model").assert_one_message("lacks 12 of its weights.*transformer.h.1")
+    write("model/config.json", json.dumps(config | change))
+    offload(*command, "model").assert_one_message(pattern)
 
 
 @pytest.mark.parametrize("command", MODEL_COMMANDS[1:])

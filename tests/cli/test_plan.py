@@ -68,6 +68,19 @@ def test_activations_and_arithmetic_are_those_of_plain_pytorch(offload, medium, 
     assert planned["flops_per_step"] == pytest.approx(sum(event.flops() for event in events), rel=0.1)
 
 
+def test_a_heads_gradient_that_fits_in_the_cache_takes_no_more_memory(offload):
+    config = transformers.LlamaConfig(
+        vocab_size=1 << 14, hidden_size=1024, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
+    )
+    config.save_pretrained("model")
+    options = ["model", "--sequence-length", 2, *SPEEDS, "--json"]
+    too_small, enough, roomy = (
+        offload("plan", *options, "--host-memory", size).json()["activation_bytes"]
+        for size in ("100MiB", "128MiB", "4GiB")
+    )
+    assert too_small == roomy > 64 << 20 > 8 * enough
+
+
 def test_a_huge_model_needs_only_its_config(offload):
     transformers.MixtralConfig(num_hidden_layers=2, num_local_experts=100_000).save_pretrained("huge")
     alone, shared = (offload("plan", "huge", *SPEEDS, "--ranks", n, "--json") for n in (1, 8))

@@ -33,7 +33,9 @@ def test_both_printed_forms_are_settings_that_an_engine_takes(offload):
 
 
 def test_json_names_a_setting_that_was_tried(offload):
-    result = offload("tune", "not/made", "--seconds", 1, "--json").json()
+    run = offload("tune", "not/made", "--seconds", 1, "--json")
+    assert "not/made does not exist" in run.stderr and os.getcwd() in run.stderr
+    result = run.json()
     assert result["io"] in [trial["io"] for trial in result["trials"]]
     assert result["bytes_per_second"] >= result["default_bytes_per_second"] > 0 and not os.listdir()
 

@@ -52,6 +52,11 @@ def test_a_timeline_is_written_when_the_block_raises_and_refuses_bad_use(cpu_eng
     assert "aten.sum.default" in (tmp_path / "t").read_text()
 
 
+def test_a_timeline_on_a_full_disk(cpu_engine):
+    with pytest.raises(offload_core.OffloadError, match="No space left"), cpu_engine().timeline("/dev/full"):
+        pass
+
+
 def test_stats_print_as_a_table(cpu_engine):
     engine = cpu_engine()
     model = engine.offload(mlp())
