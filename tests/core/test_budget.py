@@ -37,7 +37,8 @@ GPT2_STEPS = """
 def test_gpt2_matches_plain_pytorch_in_half_its_memory(tmp_path):
     expected, actual = run_script(GPT2_STEPS, "plain"), run_script(GPT2_STEPS, tmp_path)
     assert actual["losses"] == pytest.approx(expected["losses"], abs=1e-5, rel=0)
-    assert actual["peak"] < 1400 * MIB
+    cuda_libraries = 320 * MIB if torch.version.cuda else 0  # what importing such a build adds
+    assert actual["peak"] < 1400 * MIB + cuda_libraries
     assert min(actual["traffic"]) > 5 * 1000 * MIB
 
 

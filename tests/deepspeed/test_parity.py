@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import offload_core.deepspeed as deepspeed
 from benchmarks import deepspeed_parity as parity
@@ -24,6 +25,8 @@ def assert_agrees(case, folder, theirs):
 
 @pytest.mark.parametrize("case", recording(1)[0])
 def test_one_rank_gives_deepspeeds_numbers(case, tmp_path):
+    if case == "bf16" and torch.__version__ < "2.13":
+        pytest.skip("zero.Init draws bf16 weights, and older versions of torch draw others than were recorded")
     assert_agrees(case, tmp_path, recording(1)[0])
 
 
