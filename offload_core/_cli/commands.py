@@ -32,7 +32,13 @@ def _show_version(is_wanted: bool) -> None:
 def offload(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+        typer.Option(
+            "--version",
+            metavar=options.NO_VALUE,
+            callback=_show_version,
+            is_eager=True,
+            help="Show the version and exit.",
+        ),
     ] = False,
 ) -> None:
     """Train and run PyTorch models that are far larger than your memory."""
@@ -214,7 +220,13 @@ def finetune(
         ),
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from OUTPUT/checkpoint.", rich_help_panel=_SAVING)
+        bool,
+        typer.Option(
+            "--resume",
+            metavar=options.NO_VALUE,
+            help="Go on from OUTPUT/checkpoint.",
+            rich_help_panel=_SAVING,
+        ),
     ] = False,
     as_json: options.Json = False,
 ) -> int:
@@ -270,6 +282,7 @@ def generate(
         bool | None,
         typer.Option(
             "--chat/--no-chat",
+            metavar=options.NO_VALUE,
             help="Whether the prompt is a user's message.",
             show_default="if the model has a chat template",
         ),

@@ -11,7 +11,7 @@ import torch
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
 from offload_core._sizes import KIB, MIB
-from offload_core._tensor.large import never_whole_bytes
+from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
 
 _MIN_PAGED_BYTES = 64 * KIB
 _TOKENIZER_BYTES_PER_WORD = 600
@@ -79,10 +79,16 @@ def estimate(
         updates = optimizer + (looked_up or table.nbytes // job.ranks) * table.requires_grad
         read = (passes + updates + gradients * (batches > 1)) * (1 - kept)
 
+    # One that is computed in the cache has pages of its own too, but they are gone before they are written.
+    unwritten = 0
+    if state > host_cache and not device_bytes and batches > 1 and head is not None and head.requires_grad:
+        in_cache = min(in_cache_bytes(host_cache), never_whole_bytes(host_cache))
+        unwritten = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
+
     reserves_swap = state > host_cache or job.resources.nvme_path is not None
     everything = Footprint.of(model.parameters()).training_state + sum(b.nbytes for b in model.buffers())
     return Needs(
-        swap_bytes=state - in_place // weight_ranks if reserves_swap else 0,
+        swap_bytes=state + unwritten - in_place // weight_ranks if reserves_swap else 0,
         bytes_written_per_step=round(written),
         bytes_read_per_step=round(read),
         host_cache_bytes=min(host_cache, state) + min(host_bytes - host_cache, whole.weights),

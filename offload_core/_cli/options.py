@@ -13,13 +13,15 @@ from offload_core._errors import ConfigError
 from offload_core._sizes import parse_size
 
 MACHINE, STEP, LORA = "Memory and disk", "The training step", "LoRA"
+# Or the help shows `--json <bool>`, as if a flag took a value.
+NO_VALUE = ""
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A causal language model: a Hugging Face name, or a folder.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
+Json = Annotated[bool, typer.Option("--json", metavar=NO_VALUE, help="Print JSON in place of text.")]
 NvmePath = Annotated[
     list[Path] | None,
     typer.Option(
@@ -57,6 +59,7 @@ WholeWeights = Annotated[
     bool,
     typer.Option(
         "--whole-weights",
+        metavar=NO_VALUE,
         help="With several ranks: each stores all of the weights, not a share.",
         rich_help_panel=MACHINE,
     ),
@@ -82,6 +85,7 @@ ActivationCheckpointing = Annotated[
     bool,
     typer.Option(
         "--activation-checkpointing",
+        metavar=NO_VALUE,
         help="Compute activations again in the backward pass, to save memory.",
         rich_help_panel=STEP,
     ),

@@ -28,6 +28,7 @@ def test_every_command_has_help_with_an_example(offload, command):
     assert command in offload().stdout
     result = offload(command, "-h")
     assert result.status == 0 and f"Example: offload {command}" in result.stdout and "--json" in result.stdout
+    assert not [line for line in result.stdout.splitlines() if "<bool>" in line and "--help" not in line]
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,11 @@ def test_a_heads_gradient_that_fits_in_the_cache_takes_no_more_memory(offload):
         for size in ("100MiB", "128MiB", "4GiB")
     )
     assert too_small == roomy > 64 << 20 > 8 * enough
+    once, twice = (
+        offload("plan", *options, "--host-memory", "128MiB", "--accumulate", n).json()["swap_bytes"]
+        for n in (1, 2)
+    )
+    assert twice - once == 64 << 20
 
 
 def test_a_huge_model_needs_only_its_config(offload):
