@@ -62,7 +62,15 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
         state_dict.update(open_weights(pager, path, is_safetensors=is_safetensors))
     if model_class.can_generate() and options.get("generation_config") is None:
         options["generation_config"] = _load_generation_config(name, hub)
-    loaded = model_class.from_pretrained(None, config=config, state_dict=state_dict, **options)
+    try:
+        loaded = model_class.from_pretrained(None, config=config, state_dict=state_dict, **options)
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise LoadError(
+            f"The weights of {name} do not have the shapes that the config asks for. Use the config that they "
+            "were saved with, or pass ignore_mismatched_sizes=True to start those weights afresh."
+        ) from error
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = name
     return loaded

@@ -146,6 +146,8 @@ def test_what_is_missing_or_unsuitable_is_named(engine, folder, tmp_path):
         engine.from_pretrained("nobody/nothing", local_files_only=True)
     with pytest.raises(offload_core.LoadError, match="Pass a model_class"):
         engine.from_pretrained(folder, transformers.AutoModelForSeq2SeqLM)
+    with pytest.raises(offload_core.LoadError, match="do not have the shapes"):
+        engine.from_pretrained(folder, vocab_size=100)
     with pytest.raises(offload_core.ConfigError, match="device_map"):
         engine.from_pretrained(folder, device_map={"": "disk"})
     (folder / "model.safetensors").unlink()
