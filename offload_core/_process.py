@@ -9,8 +9,9 @@ from offload_core._sizes import KIB, MIB
 
 libc = ctypes.CDLL(None, use_errno=True)
 
+_MADV_POPULATE_READ = 22
 _HEAP_CHECK_BYTES = 16 * MIB
-_HEAP_SLACK_BYTES = 64 * MIB
+_MIN_HEAP_SLACK_BYTES, _MAX_HEAP_SLACK_BYTES = 64 * MIB, 256 * MIB
 
 
 class Resident(NamedTuple):
@@ -33,8 +34,10 @@ def peak_resident_bytes() -> int:
 def fresh_zeros(nbytes: int, *, huge_pages: bool) -> mmap.mmap:
     """Memory that costs nothing until written, and then takes a page fault every 2 MiB or every 4 KiB."""
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
+    with contextlib.suppress(OSError):  # a kernel without huge pages, or one before 5.14
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        if not huge_pages:
+            memory.madvise(_MADV_POPULATE_READ)  # or reading would take a fault for each page too
     return memory
 
 
@@ -50,6 +53,11 @@ def drop_mapped_pages(address: int, nbytes: int) -> None:
     libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_DONTNEED)
 
 
+def heap_slack_bytes(budget_bytes: int) -> int:
+    """How much freed memory the heap may keep. With less, every step faults its activations in again."""
+    return min(max(budget_bytes, _MIN_HEAP_SLACK_BYTES), _MAX_HEAP_SLACK_BYTES)
+
+
 class HeapTrimmer:
     """Stops glibc from hoarding the plain tensors that were paged and freed, gradients above all.
 
@@ -57,7 +65,8 @@ class HeapTrimmer:
     that it has really needed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: int) -> None:
+        self._slack_bytes = heap_slack_bytes(budget_bytes)
         self._unchecked_bytes = 0
         self._baseline_bytes = 0
 
@@ -70,6 +79,6 @@ class HeapTrimmer:
             return
         self._unchecked_bytes = 0
         now = resident().anonymous_bytes
-        if now > self._baseline_bytes + _HEAP_SLACK_BYTES:
+        if now > self._baseline_bytes + self._slack_bytes:
             trim_heap()
             self._baseline_bytes = max(self._baseline_bytes, resident().anonymous_bytes)

@@ -58,7 +58,7 @@ class Pager:
         self.settings = settings
         self.device = accelerator.device
         self.dead_blocks: deque[Block] = deque()
-        self.heap = HeapTrimmer()
+        self.heap = HeapTrimmer(settings.host_bytes)
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
         self.peers: Peers | None = None
         self._accelerator = accelerator

@@ -26,7 +26,9 @@ def assert_agrees(case, folder, theirs):
 @pytest.mark.parametrize("case", recording(1)[0])
 def test_one_rank_gives_deepspeeds_numbers(case, tmp_path):
     if case == "bf16" and torch.__version__ < "2.13":
-        pytest.skip("zero.Init draws bf16 weights, and older versions of torch draw others than were recorded")
+        pytest.skip(
+            "zero.Init draws bf16 weights, and older versions of torch draw others than were recorded"
+        )
     assert_agrees(case, tmp_path, recording(1)[0])
 
 
