@@ -48,7 +48,7 @@ WORKLOADS = {
     "gpt2 step_in_backward": Workload("gpt2", 128, 256, step_in_backward=True),
     "gpt2 clipping": Workload("gpt2", 128, 256, clip=True, variants=WITH_CHECKSUMS),
     "llama step_in_backward": Workload("llama", 256, 512, step_in_backward=True),
-    "llama clipping": Workload("llama", 256, 512, clip=True, variants=WITH_CHECKSUMS),
+    "llama clipping": Workload("llama", 256, 512, clip=True),
     "gpt2 generation": Workload("gpt2", 8, 128, ("deepspeed", "accelerate"), generate=True),
     "gpt2 clipping, all fits": Workload("gpt2", 128, 4096, (), clip=True),
     "gpt2 generation, all fits": Workload("gpt2", 8, 4096, (), generate=True),

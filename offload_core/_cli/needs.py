@@ -10,6 +10,7 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
+from offload_core._process import heap_slack_bytes
 from offload_core._sizes import KIB, MIB
 from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
 
@@ -36,13 +37,16 @@ def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> in
     return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
 
 
-def process_bytes(imported_bytes: int, config: Any, activation_bytes: int, gradient_bytes: int) -> int:
+def process_bytes(
+    imported_bytes: int, config: Any, activation_bytes: int, gradient_bytes: int, budget_bytes: int
+) -> int:
     """What the process holds besides tensors."""
     tokenizer = _TOKENIZER_BYTES_PER_WORD * int(getattr(config.get_text_config(), "vocab_size", 0))
     waste = max(
         min(int(_ACTIVATION_WASTE * activation_bytes), _MAX_ACTIVATION_WASTE_BYTES),
         min(gradient_bytes, _MAX_GRADIENT_WASTE_BYTES),
     )
+    waste += min((heap_slack_bytes(budget_bytes) - heap_slack_bytes(0)) // 2, gradient_bytes)
     return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
 
 

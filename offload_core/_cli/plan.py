@@ -83,7 +83,7 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     computing_bytes = work.peak_bytes + space.unpaged_bytes
     # This process has imported what a run would, and holds no tensor yet.
     process_bytes = needs.process_bytes(
-        sum(resident()), config, work.peak_bytes * is_on_host, footprint.trained * is_on_host
+        sum(resident()), config, work.peak_bytes * is_on_host, footprint.trained * is_on_host, host_budget
     )
     flops, traffic = (
         work.flops * job.recipe.accumulate,
