@@ -28,7 +28,7 @@ def predicted(ranks: int, partition_weights: bool, step_in_backward: bool) -> di
     gradient = 0 if step_in_backward else 4 / ranks
     if partition_weights:
         return {"read": 16 / ranks + gradient, "written": 12 / ranks + gradient, "sent": 12 * others}
-    return {"read": 8 + 12 / ranks + gradient, "written": 4 + 12 / ranks + gradient, "sent": 8 * others}
+    return {"read": 8 + 16 / ranks, "written": 4 + 12 / ranks, "sent": 8 * others}
 
 
 def counters(engine: offload_core.Engine, interface: str | None) -> dict[str, float]:
