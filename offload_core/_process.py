@@ -11,7 +11,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 _MADV_POPULATE_READ = 22
 _HEAP_CHECK_BYTES = 16 * MIB
-_MIN_HEAP_SLACK_BYTES, _MAX_HEAP_SLACK_BYTES = 64 * MIB, 256 * MIB
+_MIN_HEAP_SLACK_BYTES, _MAX_HEAP_SLACK_BYTES = 16 * MIB, 256 * MIB
 
 
 class Resident(NamedTuple):

@@ -20,6 +20,7 @@ _TOKENIZER_BYTES_PER_WORD = 600
 _RUNTIME_BYTES = 30 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
+_FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,7 @@ def process_bytes(
         min(int(_ACTIVATION_WASTE * activation_bytes), _MAX_ACTIVATION_WASTE_BYTES),
         min(gradient_bytes, _MAX_GRADIENT_WASTE_BYTES),
     )
-    waste += min((heap_slack_bytes(budget_bytes) - heap_slack_bytes(0)) // 2, gradient_bytes)
+    waste += min(max(heap_slack_bytes(budget_bytes) - _FITTED_SLACK_BYTES, 0) // 2, gradient_bytes)
     return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
 
 
