@@ -8,13 +8,10 @@ from typing import Any, ClassVar
 import torch
 
 import aio_kernels
+from accelerators._errors import AcceleratorError
 from accelerators._host_memory import MemoryInfo, host_memory_info
 
 API_VERSION = 1
-
-
-class AcceleratorError(RuntimeError):
-    """A backend is unknown, cannot run here, or broke the contract."""
 
 
 class Event(ABC):

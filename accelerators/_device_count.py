@@ -10,7 +10,7 @@ import warnings
 
 import torch
 
-from accelerators._contract import AcceleratorError
+from accelerators._errors import AcceleratorError
 
 # Without any of these there is no driver to start. /dev/dxg is WSL's; nvmap is Jetson's.
 _DRIVER_NODES = {

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 import aio_kernels
-from accelerators._contract import Accelerator, AcceleratorError
+from accelerators._contract import Accelerator
 from accelerators._cpu import CpuAccelerator
 from accelerators._discovery import (
     PLUGIN_FAILURES,
@@ -22,6 +22,7 @@ from accelerators._discovery import (
     describe_failure,
     installed_entry_points,
 )
+from accelerators._errors import AcceleratorError
 
 _OVERRIDE_VARIABLES = ("OFFLOAD_ACCELERATOR", "DS_ACCELERATOR")
 _logger = logging.getLogger("accelerators")

@@ -13,10 +13,6 @@ from offload_core._errors import (
     UnsupportedError,
 )
 
-if TYPE_CHECKING:
-    from offload_core._engine import Engine
-    from offload_core._optim.adamw import AdamW
-
 __all__ = [
     "AdamW",
     "CheckpointError",
@@ -29,15 +25,17 @@ __all__ = [
     "UnsupportedError",
 ]
 
-# These import torch, which `offload --help` should not wait for.
-_LAZY_MODULES = {"AdamW": "_optim.adamw", "Engine": "_engine"}
+if TYPE_CHECKING:
+    from offload_core._engine import Engine
+    from offload_core._optim.adamw import AdamW
+else:
+    # These import torch, which `offload --help` should not wait for.
+    _LAZY_MODULES = {"AdamW": "_optim.adamw", "Engine": "_engine"}
 
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
 
-def __getattr__(name: str) -> object:
-    if name not in _LAZY_MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,8 +1,6 @@
 """The library's one family of exceptions."""
 
-
-class OffloadError(RuntimeError):
-    """Base of every error that offload_core raises."""
+from accelerators import OffloadError as OffloadError
 
 
 class ConfigError(OffloadError, ValueError):
