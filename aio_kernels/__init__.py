@@ -3,11 +3,12 @@
 from aio_kernels._file import File
 from aio_kernels._handle import aio_handle
 from aio_kernels._memory import ALIGNMENT, is_io_memory, is_locked, locked_empty
-from aio_kernels._queue import IoQueue
+from aio_kernels._queue import ENGINES, IoQueue
 from aio_kernels._request import Priority, Request
 
 __all__ = [
     "ALIGNMENT",
+    "ENGINES",
     "File",
     "IoQueue",
     "Priority",

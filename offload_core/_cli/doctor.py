@@ -15,8 +15,7 @@ import torch
 from rich.text import Text
 
 import accelerators
-from aio_kernels import ALIGNMENT, File, IoQueue, is_locked, locked_empty
-from aio_kernels._queue import ENGINES
+from aio_kernels import ALIGNMENT, ENGINES, File, IoQueue, is_locked, locked_empty
 from offload_core._cli.display import say_json, show_table, without_logging
 from offload_core._cli.machine import file_system, nearest_existing
 from offload_core._engine import cache_budget, swap_folders

@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from aio_kernels import File, IoQueue, _checks, aio_handle
-from aio_kernels._queue import ENGINES
+from aio_kernels import ENGINES, File, IoQueue, _checks, aio_handle
 
 
 @pytest.fixture(scope="session", params=ENGINES)
