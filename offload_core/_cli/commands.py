@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from offload_core._cli import options
-from offload_core._cli.jobs import DataFormat, Finetuning, Generation, Planning
+from offload_core._cli.jobs import DataFormat, Finetuning, Generation, Planning, Recipe
 
 _DATA, _SAVING, _SAMPLING, _SPEEDS = "Data", "Saving and resuming", "Sampling", "Another machine's speeds"
 _MAX_SEED = 2**32 - 1
@@ -53,8 +53,10 @@ def doctor(nvme_path: options.NvmePath = None, as_json: options.Json = False) ->
 
 
 @app.command(epilog="Example: offload plan openai-community/gpt2 --host-memory 512MiB --batch-size 4")
+@options.takes_recipe
 def plan(
     model: options.Model,
+    *,
     nvme_path: options.NvmePath = None,
     host_memory: options.HostMemory = None,
     device_memory: options.DeviceMemory = None,
@@ -63,14 +65,7 @@ def plan(
         typer.Option(min=1, metavar="N", help="Processes under torchrun.", rich_help_panel=options.MACHINE),
     ] = 1,
     whole_weights: options.WholeWeights = False,
-    dtype: options.TrainingDtype = "float32",
-    sequence_length: options.SequenceLength = 128,
-    batch_size: options.BatchSize = 1,
-    accumulate: options.Accumulate = 1,
-    activation_checkpointing: options.ActivationCheckpointing = False,
-    lora_rank: options.LoraRank = None,
-    lora_alpha: options.LoraAlpha = None,
-    lora_targets: options.LoraTargets = None,
+    recipe: Recipe,
     disk_speed: Annotated[
         str | None,
         typer.Option(
@@ -100,16 +95,7 @@ def plan(
     job = Planning(
         model=model,
         resources=options.read_resources(nvme_path, host_memory, device_memory),
-        recipe=options.read_recipe(
-            dtype,
-            sequence_length,
-            batch_size,
-            accumulate,
-            activation_checkpointing,
-            lora_rank,
-            lora_alpha,
-            lora_targets,
-        ),
+        recipe=recipe,
         ranks=ranks,
         partition_weights=not whole_weights,
         disk_bytes_per_second=disk_rate,
@@ -138,8 +124,10 @@ def tune(
 
 
 @app.command(epilog="Example: offload finetune openai-community/gpt2 --data text.txt --output tuned")
+@options.takes_recipe
 def finetune(
     model: options.Model,
+    *,
     steps: Annotated[
         int, typer.Option(min=1, metavar="N", help="How many optimizer steps to take, in total.")
     ] = 30,
@@ -192,14 +180,7 @@ def finetune(
     device_memory: options.DeviceMemory = None,
     io: options.Io = None,
     whole_weights: options.WholeWeights = False,
-    dtype: options.TrainingDtype = "float32",
-    sequence_length: options.SequenceLength = 128,
-    batch_size: options.BatchSize = 1,
-    accumulate: options.Accumulate = 1,
-    activation_checkpointing: options.ActivationCheckpointing = False,
-    lora_rank: options.LoraRank = None,
-    lora_alpha: options.LoraAlpha = None,
-    lora_targets: options.LoraTargets = None,
+    recipe: Recipe,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -236,16 +217,7 @@ def finetune(
     job = Finetuning(
         model=model,
         resources=options.read_resources(nvme_path, host_memory, device_memory, io),
-        recipe=options.read_recipe(
-            dtype,
-            sequence_length,
-            batch_size,
-            accumulate,
-            activation_checkpointing,
-            lora_rank,
-            lora_alpha,
-            lora_targets,
-        ),
+        recipe=recipe,
         data=data,
         data_format=data_format,
         eval_data=eval_data,

@@ -1,16 +1,21 @@
 """The options that several commands share, and the reading of their values."""
 
+import functools
+import inspect
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from offload_core._cli.jobs import Recipe, Resources
 from offload_core._errors import ConfigError
 from offload_core._sizes import parse_size
+
+T = TypeVar("T")
 
 MACHINE, STEP, LORA = "Memory and disk", "The training step", "LoRA"
 # Or the help shows `--json <bool>`, as if a flag took a value.
@@ -153,14 +158,15 @@ def read_resources(
 
 
 def read_recipe(
-    dtype: str,
-    sequence_length: int,
-    batch_size: int,
-    accumulate: int,
-    activation_checkpointing: bool,
-    lora_rank: int | None,
-    lora_alpha: int | None,
-    lora_targets: str | None,
+    *,
+    dtype: TrainingDtype = "float32",
+    sequence_length: SequenceLength = 128,
+    batch_size: BatchSize = 1,
+    accumulate: Accumulate = 1,
+    activation_checkpointing: ActivationCheckpointing = False,
+    lora_rank: LoraRank = None,
+    lora_alpha: LoraAlpha = None,
+    lora_targets: LoraTargets = None,
 ) -> Recipe:
     if lora_rank is not None:
         lora_alpha = lora_alpha or 2 * lora_rank
@@ -178,6 +184,25 @@ def read_recipe(
         lora_alpha=lora_alpha,
         lora_targets=lora_targets,
     )
+
+
+def takes_recipe(command: Callable[..., T]) -> Callable[..., T]:
+    """Puts the options of `read_recipe` in place of the command's `recipe`. typer has no groups of options."""
+    group, signature = inspect.signature(read_recipe).parameters, inspect.signature(command)
+    parameters = [
+        parameter
+        for own in signature.parameters.values()
+        for parameter in (group.values() if own.name == "recipe" else [own])
+    ]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> T:
+        recipe = read_recipe(**{name: values.pop(name) for name in group})
+        return command(recipe=recipe, **values)
+
+    expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
 
 
 def _read_io(text: str) -> dict[str, int]:
