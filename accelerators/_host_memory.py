@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from accelerators._errors import AcceleratorError
+
 
 class MemoryInfo(NamedTuple):
     """The memory of the device that computes."""
@@ -29,6 +31,10 @@ _V1 = _CgroupFiles(
 
 def host_memory_info(proc: Path = Path("/proc")) -> MemoryInfo:
     machine = _read_table(proc / "meminfo")
+    if not machine:
+        raise AcceleratorError(
+            f"cannot read {proc / 'meminfo'}; mount it, or raise `ulimit -n` if too many files are open"
+        )
     total = machine["MemTotal:"] * 1024
     free = machine.get("MemAvailable:", machine["MemFree:"]) * 1024
     for folder, files in _memory_cgroups(proc):

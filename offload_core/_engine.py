@@ -94,13 +94,16 @@ class Engine:
         )
         folders = swap_folders(nvme_path)
         self._team: Team | None = None
-        if distributed and has_other_ranks():
-            self._team = Team(
-                self._accelerator, folders, settings, partitions_weights=bool(partition_weights)
-            )
-            self._pager = self._team.pager
-        else:
-            self._pager = Pager(self._accelerator, SwapSpace(folders), settings)
+        try:
+            if distributed and has_other_ranks():
+                self._team = Team(
+                    self._accelerator, folders, settings, partitions_weights=bool(partition_weights)
+                )
+                self._pager = self._team.pager
+            else:
+                self._pager = Pager(self._accelerator, SwapSpace(folders), settings)
+        except OSError as error:  # such as an I/O engine that the kernel refuses
+            raise ConfigError(f"Cannot start an engine. {error.strerror or error}.") from error
         self._crew = Crew() if self._team is None else Ranks(self._team.site)
         lacks_group = distributed and self._team is None
         if lacks_group:
@@ -251,16 +254,19 @@ def _io_settings(io: Mapping[str, int] | None) -> dict[str, int]:
 def swap_folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
     if nvme_path is None:
         return [_default_folder()]
-    paths = list(nvme_path) if isinstance(nvme_path, list | tuple) else [nvme_path]
-    if not paths or not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
-        raise ConfigError(f"nvme_path={nvme_path!r} must be a folder, or a list of folders.")
-    return [Path(os.path.expanduser(path)).absolute() for path in paths]  # type: ignore[arg-type]
+    complaint = f"nvme_path={nvme_path!r} must be a folder, or a list of folders."
+    paths = nvme_path if isinstance(nvme_path, list | tuple) and nvme_path else [nvme_path]
+    return [_folder(path, complaint) for path in paths]
 
 
 def _checkpoint_folder(path: Folder) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ConfigError(f"path={path!r} must be a folder for the checkpoint.")
-    return Path(os.path.expanduser(path)).absolute()
+    return _folder(path, f"path={path!r} must be a folder for the checkpoint.")
+
+
+def _folder(path: object, complaint: str) -> Path:
+    if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
+        raise ConfigError(complaint)
+    return Path(os.path.expanduser(name)).absolute()
 
 
 def _default_folder() -> Path:

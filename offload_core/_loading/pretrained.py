@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.utils.hub import cached_file
 
 from offload_core._errors import ConfigError, LoadError
@@ -50,8 +51,7 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
     model_class = model_class or transformers.AutoModelForCausalLM
     config, options = load_config(name, model_class, hub, options)
-    if getattr(config, "quantization_config", None):
-        raise LoadError(f"{name} is quantized, which is not supported. Use the model that it was made from.")
+    refuse_quantized(name, config)
     if not issubclass(model_class, transformers.PreTrainedModel):
         model_class = _resolve_auto_class(name, model_class, config, options.get("trust_remote_code"))
     state_dict = {}
@@ -61,7 +61,10 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
     for path in paths:
         state_dict.update(open_weights(pager, path, is_safetensors=is_safetensors))
     if model_class.can_generate() and options.get("generation_config") is None:
-        options["generation_config"] = _load_generation_config(name, hub)
+        try:
+            options["generation_config"] = _load_generation_config(name, hub)
+        except (OSError, ValueError, TypeError) as error:
+            raise _bad_config(name, error, "generation config") from error
     try:
         loaded = model_class.from_pretrained(None, config=config, state_dict=state_dict, **options)
     except RuntimeError as error:
@@ -94,11 +97,22 @@ def load_config(
         )
     except (OSError, ValueError) as error:
         raise LoadError(_explain_missing_model(name, error)) from error
+    except StrictDataclassError as error:
+        raise _bad_config(name, error) from error
     if "trust_remote_code" in options:
         held_back["trust_remote_code"] = options["trust_remote_code"]
     return config, {
         key: value for key, value in rest.items() if key not in (*hub, "name_or_path")
     } | held_back
+
+
+def refuse_quantized(name: str, config: Any) -> None:
+    if getattr(config, "quantization_config", None):
+        raise LoadError(f"{name} is quantized, which is not supported. Use the model that it was made from.")
+
+
+def _bad_config(name: str, error: Exception, kind: str = "config") -> ConfigError:
+    return ConfigError(f"The {kind} of {name} cannot be used: {error}")
 
 
 def _explain_missing_model(name: str, error: Exception) -> str:
@@ -120,7 +134,7 @@ def _resolve_auto_class(name: str, auto_class: Any, config: Any, trust_remote_co
             return type(auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
     except ValueError as error:
         if "Unrecognized configuration" not in str(error):
-            raise
+            raise _bad_config(name, error) from error
         raise LoadError(
             f"{name} is a {config.model_type!r} model, which {auto_class.__name__} cannot build. "
             "Pass a model_class that suits it, such as AutoModel or AutoModelForSeq2SeqLM."
@@ -162,6 +176,8 @@ def _fetch_shard(name: str, filename: str, hub: dict[str, Any]) -> Path:
 def _shard_names(index: Path) -> list[str]:
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except OSError as error:
+        raise LoadError(f"Cannot read {index}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise LoadError(f"{index} is not an index of shards. Download or copy the model again.") from error
 

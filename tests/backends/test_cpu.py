@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from accelerators import CpuAccelerator
+from accelerators import AcceleratorError, CpuAccelerator
 from accelerators._host_memory import host_memory_info
 
 GIB = 1 << 30
@@ -130,3 +130,8 @@ def test_version_1_in_a_container(memory_info):
 def test_usage_over_the_limit_leaves_nothing_free(memory_info):
     files = {"cg/memory.high": GIB, "cg/memory.current": 2 * GIB}
     assert memory_info("0::/", V2_MOUNT, files) == (0, GIB)
+
+
+def test_no_figures_from_the_kernel(tmp_path):
+    with pytest.raises(AcceleratorError, match=r"cannot read .*meminfo"):
+        host_memory_info(tmp_path)
