@@ -119,6 +119,7 @@ def _device_memory(backend: accelerators.Accelerator) -> Finding:
 
 
 def _io_engines() -> Iterator[Finding]:
+    is_named = os.environ.get("OFFLOAD_AIO_ENGINE", "").strip().lower() not in ("", "auto")
     chosen = None
     try:
         with IoQueue() as queue:
@@ -135,9 +136,12 @@ def _io_engines() -> Iterator[Finding]:
             detail = f"unavailable: {os.strerror(error.errno or 0)}"
             yield Finding(check, "note", detail, _ENGINE_FIXES.get(name), facts | {"available": False})
         else:
-            yield Finding(
-                check, *(("ok", "chosen") if name == chosen else ("note", "available")), facts=facts
-            )
+            if name == chosen:
+                why = "OFFLOAD_AIO_ENGINE names it" if is_named else "it is the first that works"
+                yield Finding(check, "ok", f"chosen: {why}", facts=facts)
+            else:
+                why = "OFFLOAD_AIO_ENGINE names another" if is_named else f"{chosen} comes first"
+                yield Finding(check, "note", f"available, not chosen: {why}", facts=facts)
 
 
 def _memory() -> Iterator[Finding]:

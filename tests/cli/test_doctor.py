@@ -41,3 +41,16 @@ def test_each_folder_gets_its_fix(offload):
     for start in ("error swap folder /proc/[red]x", "warning file system tmpfs"):
         index = next(index for index, line in enumerate(lines) if line.startswith(start))
         assert lines[index + 1].startswith("Fix: Give --nvme-path")
+
+
+def test_each_io_engine_says_why(offload, monkeypatch):
+    def details():
+        checks = checks_of(offload("doctor", "--json"))
+        return [check["detail"] for name, check in checks.items() if name.startswith("I/O engine ")]
+
+    monkeypatch.setenv("OFFLOAD_AIO_ENGINE", "auto")
+    first, *rest = (detail for detail in details() if not detail.startswith("unavailable"))
+    assert first == "chosen: it is the first that works" and all("comes first" in detail for detail in rest)
+    monkeypatch.setenv("OFFLOAD_AIO_ENGINE", "threads")
+    *rest, last = details()
+    assert last == "chosen: OFFLOAD_AIO_ENGINE names it" and not any("comes first" in each for each in rest)
