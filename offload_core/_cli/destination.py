@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from offload_core._cli.jobs import Finetuning
+from offload_core._cli.lora import ADAPTER_CONFIG, save_adapter
 from offload_core._cli.machine import nearest_existing
-from offload_core._cli.models import ADAPTER_CONFIG
 from offload_core._cli.resuming import has_checkpoint
 from offload_core._errors import ConfigError, StorageError
 from offload_core._sizes import format_size
@@ -58,21 +58,12 @@ def save_result(model: Any, tokenizer: Any, output: Path, *, is_adapter: bool) -
 
     try:
         if is_adapter:
-            _save_adapter(model, output)
+            save_adapter(model, output)
         else:
             model.save_pretrained(output)
         tokenizer.save_pretrained(output)
     except (OSError, SafetensorError) as error:
         raise StorageError(f"Cannot save to {output}: {error}") from error
-
-
-def _save_adapter(model: Any, output: Path) -> None:
-    output.mkdir(parents=True, exist_ok=True)
-    # Apart, because peft also rewrites any README.md that it finds.
-    with tempfile.TemporaryDirectory(dir=output) as draft:
-        model.save_pretrained(draft, save_embedding_layers=False)
-        for file in Path(draft).glob("adapter_*"):
-            file.replace(output / file.name)
 
 
 def _default_output(job: Finetuning) -> Path:

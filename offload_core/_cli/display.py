@@ -89,6 +89,12 @@ class Reporter:
         else:
             say(text)
 
+    def announce(self, text: str) -> None:
+        """Names work that may be long, and has no units to count."""
+        if not (self._is_silent or self._as_json):
+            with contextlib.suppress(OSError):  # a closed pipe must not cost the work, which may be a save
+                say(text)
+
     @contextlib.contextmanager
     def counting(self, unit: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
         """Yields a function to call with the number, the text and the figures of each finished unit."""

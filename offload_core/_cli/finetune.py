@@ -41,22 +41,24 @@ class _Inputs(NamedTuple):
 def run(job: Finetuning) -> int:
     """Returns the exit status."""
     with assemble() as team:
+        reporter = Reporter(as_json=job.as_json, is_silent=not team.is_leader)
         output = team.leader(lambda: destination.choose_output(job))
         with open_engine(job.resources, partition_weights=job.partition_weights) as engine:
-            inputs = team.each(lambda: _read_inputs(job, team))
+            inputs = team.each(lambda: _read_inputs(job, team, reporter))
             team.agree(
                 inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
             )
             if job.resume:
                 team.leader(lambda: check_settings(output, inputs.settings))
-            return _Run(job, team, engine, inputs, output).carry_out()
+            return _Run(job, team, reporter, engine, inputs, output).carry_out()
 
 
-def _read_inputs(job: Finetuning, team: Team) -> _Inputs:
+def _read_inputs(job: Finetuning, team: Team, reporter: Reporter) -> _Inputs:
     config = models.load_config(job.model)
     models.check_recipe(config, job.recipe)
     encoder = Encoder(models.load_tokenizer(job.model, config))
     reading = job.data_format, encoder, job.recipe.sequence_length
+    reporter.announce("Checking the data.")
     data = Dataset(job.data, *reading)
     held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
     settings = settings_of(job, ranks=team.size, data=data.checksum, tokenizer=encoder.checksum())
@@ -64,10 +66,13 @@ def _read_inputs(job: Finetuning, team: Team) -> _Inputs:
 
 
 class _Run:
-    def __init__(self, job: Finetuning, team: Team, engine: Engine, inputs: _Inputs, output: Path) -> None:
+    def __init__(
+        self, job: Finetuning, team: Team, reporter: Reporter, engine: Engine, inputs: _Inputs, output: Path
+    ) -> None:
         self.job, self.team, self.engine, self.inputs, self.output = job, team, engine, inputs, output
-        self.reporter = Reporter(as_json=job.as_json, is_silent=not team.is_leader)
+        self.reporter = reporter
         self.is_adapter = job.recipe.lora_rank is not None
+        reporter.announce("Loading the model.")
         loaded = models.load_model(engine, job.model, job.recipe.dtype)
         torch.manual_seed(job.seed)
         self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe)))
@@ -94,6 +99,7 @@ class _Run:
                 self.team.gather(None)  # torchrun ends the leader as soon as another rank exits
                 return status
             loss_after = self.trainer.evaluate(self.sample)
+            self.reporter.announce("Saving the result.")
             self.team.leader(
                 lambda: destination.save_result(
                     self.model, self.inputs.tokenizer, self.output, is_adapter=self.is_adapter
@@ -117,6 +123,7 @@ class _Run:
             trained_bytes=footprint.trained,
         )
         if job.resume:
+            self.reporter.announce("Loading the checkpoint.")
             position = self.checkpoints.load(job.steps)
             self.reporter.tell("resume", f"Resuming after step {position.step}.", step=position.step)
             if self.checkpoints.ranks_changed:  # or all would go on from rank 0's generator
@@ -149,13 +156,8 @@ class _Run:
                 if status := stop.agreed_status():
                     self.checkpoints.save(position)
                 report(position.step, text, **figures)
-                if (
-                    not status
-                    and held_out
-                    and job.eval_every
-                    and position.step % job.eval_every == 0
-                    and not is_last
-                ):
+                is_due = job.eval_every and position.step % job.eval_every == 0 and not is_last
+                if is_due and held_out and not status:
                     try:
                         self._evaluate(position.step, _until_stopped(held_out.in_order(), stop))
                     except _StoppedError:
@@ -177,6 +179,7 @@ class _Run:
         return text, {**step._asdict(), "seconds": seconds, "ram_bytes": ram_bytes, **traffic}
 
     def _evaluate(self, step: int, examples: Iterator[Example]) -> float:
+        self.reporter.announce("Evaluating on the held-out data.")
         loss = self.trainer.evaluate(examples)
         self.reporter.tell("evaluation", f"Held-out loss after step {step}: {loss:.3f}", step=step, loss=loss)
         return loss

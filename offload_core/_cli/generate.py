@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from offload_core._cli import models
+from offload_core._cli import lora, models
 from offload_core._cli.display import printable, say_json
 from offload_core._cli.jobs import Generation
 from offload_core._cli.machine import open_engine
@@ -21,16 +21,16 @@ logger = logging.getLogger(__name__)
 def run(job: Generation) -> None:
     prompt = _read_prompt(job)
     with open_engine(job.resources) as engine:
-        base = models.adapter_base(job.model)
+        base = lora.adapter_base(job.model)
         if base is not None:
-            models.require_peft()
+            lora.require_peft()
         config = models.load_config(base or job.model)
         encoder = Encoder(models.load_tokenizer(base or job.model, config))
         tokens = _encode(job, encoder, prompt)
         limit = _new_token_limit(job, config, len(tokens))
         model = models.load_model(engine, base or job.model, job.dtype)
         if base is not None:
-            model = engine.offload(models.load_adapter(model, job.model))
+            model = engine.offload(lora.load_adapter(model, job.model))
         torch.seed() if job.seed is None else torch.manual_seed(job.seed)
         inputs, began = torch.tensor([tokens]).to(engine.device), time.perf_counter()
         ends = _end_tokens(model, encoder.tokenizer)

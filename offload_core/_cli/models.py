@@ -1,23 +1,19 @@
-"""Loads configs, tokenizers and adapters, and readies a model for training."""
+"""Loads configs, models and tokenizers, and readies a model for training."""
 
-import importlib.util
-import json
 import logging
 import os
-import warnings
-from pathlib import Path
+import sys
 from typing import Any
 
 import torch
 
 from offload_core import Engine
+from offload_core._cli import lora
 from offload_core._cli.jobs import Recipe
-from offload_core._errors import ConfigError, LoadError, OffloadError
+from offload_core._errors import ConfigError, LoadError
 from offload_core._loading import require_transformers
 
 logger = logging.getLogger(__name__)
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_config(name: str) -> Any:
@@ -26,8 +22,10 @@ def load_config(name: str) -> Any:
 
     from offload_core._loading import pretrained
 
-    transformers.logging.disable_progress_bar()
-    if base := adapter_base(name):
+    # Its bars, for downloading, loading and saving, would garble a log or those of another rank.
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+        transformers.logging.disable_progress_bar()
+    if base := lora.adapter_base(name):
         raise LoadError(f"{name} is an adapter, which only `offload generate` takes. Name its model, {base}.")
     # Left unset, transformers would stop to ask.
     options = {"trust_remote_code": False}
@@ -47,8 +45,7 @@ def load_config(name: str) -> Any:
             f"{name} is a {config.model_type!r} model, and this command takes only causal language models. "
             "Load it from Python, with Engine.from_pretrained."
         )
-    if getattr(config, "quantization_config", None):
-        raise LoadError(f"{name} is quantized, which is not supported. Use the model that it was made from.")
+    pretrained.refuse_quantized(name, config)
     return config
 
 
@@ -117,7 +114,7 @@ def check_recipe(config: Any, recipe: Recipe) -> None:
             f"This model takes at most {limit} tokens. Pass --sequence-length {limit}, or less."
         )
     if recipe.lora_rank is not None:
-        require_peft()
+        lora.require_peft()
 
 
 def prepare(model: Any, recipe: Recipe) -> Any:
@@ -127,7 +124,7 @@ def prepare(model: Any, recipe: Recipe) -> Any:
             raise ConfigError(f"{type(model).__name__} cannot do --activation-checkpointing. Leave it out.")
         # The older name warns in the versions that have the newer. Neither is reentrant in transformers 5.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    return model if recipe.lora_rank is None else _add_lora(model, recipe)
+    return model if recipe.lora_rank is None else lora.add_adapter(model, recipe)
 
 
 def build_without_weights(config: Any, recipe: Recipe) -> Any:
@@ -136,71 +133,3 @@ def build_without_weights(config: Any, recipe: Recipe) -> Any:
     with torch.device("meta"):
         dtype = getattr(torch, recipe.dtype)
         return prepare(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), recipe)
-
-
-def adapter_base(name: str) -> str | None:
-    """If `name` is an adapter's folder, the model that it was trained on."""
-    path = Path(os.path.expanduser(name), ADAPTER_CONFIG)
-    if not os.path.isfile(path):
-        return None
-    try:
-        base = json.loads(path.read_bytes())["base_model_name_or_path"]
-    except (OSError, ValueError, KeyError, TypeError):
-        base = None
-    if not base or not isinstance(base, str):
-        raise LoadError(f"{path} does not name a model in base_model_name_or_path. Save the adapter again.")
-    return base
-
-
-def load_adapter(model: Any, folder: str) -> Any:
-    import peft
-    from safetensors import SafetensorError
-
-    path = Path(folder).expanduser()
-    # Without them, peft would take the folder's name for one on the Hub.
-    if not any(path.glob("adapter_model.*")):
-        raise LoadError(f"{folder} has no adapter_model.safetensors. Save the adapter again.")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")
-            return peft.PeftModel.from_pretrained(model, path, torch_device="cpu")
-    except OffloadError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
-        raise LoadError(f"Cannot put the adapter {folder} on its model: {str(error)[:300]}") from error
-
-
-def require_peft() -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise OffloadError("LoRA needs peft: pip install peft.")
-
-
-def _add_lora(model: Any, recipe: Recipe) -> Any:
-    import peft
-
-    assert recipe.lora_rank and recipe.lora_alpha and recipe.lora_targets
-    targets: str | list[str] = recipe.lora_targets
-    if targets != "all-linear":
-        targets = recipe.lora_targets.split(",")
-        # peft passes over a misspelt name if another one matches.
-        layers = [f".{name}" for name, _ in model.named_modules()]
-        if unknown := [name for name in targets if not any(layer.endswith(f".{name}") for layer in layers)]:
-            matrices = {name.split(".")[-2] for name, weight in model.named_parameters() if weight.dim() == 2}
-            raise ConfigError(
-                f"--lora-targets: this model has no layer {unknown[0]!r}. It has {', '.join(sorted(matrices))}."
-            )
-    if os.path.isdir(model.name_or_path):  # the adapter records it, and may be used from another folder
-        model.name_or_path = os.path.abspath(model.name_or_path)
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules=targets
-    )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for GPT-2's layers
-            return peft.get_peft_model(model, config)
-    except OffloadError:
-        raise
-    except ValueError as error:
-        raise ConfigError(
-            f"LoRA cannot adapt {recipe.lora_targets}: {error} Change --lora-targets."
-        ) from error

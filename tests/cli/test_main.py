@@ -1,10 +1,13 @@
 """What all commands share: help, exit statuses, errors and progress."""
 
 import contextlib
+import fcntl
 import json
 import os
 import pty
 import shutil
+import struct
+import termios
 from pathlib import Path
 
 import pytest
@@ -127,3 +130,24 @@ def test_a_terminal_gets_a_bar(offload, gpt2, monkeypatch):
         shown = os.read(screen, 1 << 16).decode(errors="replace")
     os.close(screen)
     assert "━" in shown and "tokens/s" in shown
+
+
+def test_a_terminal_gets_the_bars_of_transformers_and_a_log_does_not(offload, gpt2):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    transformers.logging.enable_progress_bar()
+    with open(terminal, "w", encoding="utf-8") as stream, contextlib.redirect_stderr(stream):
+        assert offload("generate", gpt2, "--prompt", "Hi", "--max-new-tokens", 1).status == 0
+        print("the end", file=stream, flush=True)  # or reading could block
+        shown = os.read(screen, 1 << 16).decode(errors="replace")
+    os.close(screen)
+    assert "Loading weights" in shown
+    assert not offload("generate", gpt2, "--prompt", "Hi", "--max-new-tokens", 1).stderr
+
+
+def test_a_log_names_each_long_stage(offload, gpt2):
+    data = write("data.txt", NUMBERS)
+    result = offload("finetune", gpt2, "--steps", 1, "--data", data, "--eval-data", data)
+    starts = [line.split()[0] for line in result.stdout.splitlines()]
+    assert starts[:7] == ["Checking", "Loading", "Fine-tuning", "Evaluating", "Held-out", "step", "Saving"]
+    assert not result.stderr and "\x1b" not in result.stdout
