@@ -1,5 +1,6 @@
 """The `offload` command. torch is imported only once a command runs, so that `--help` is quick."""
 
+import io
 import os
 import re
 import sys
@@ -18,6 +19,8 @@ _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the characters of a name or an answer
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with logging_to_stderr():
             return app(words, prog_name="offload", standalone_mode=False) or 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import pty
@@ -104,6 +105,12 @@ def test_a_tokenizer_of_another_model(offload, tokenizer, command):
 def test_a_name_cannot_drive_the_terminal(offload, gpt2):
     result = offload("finetune", gpt2, "--data", "\x1b[2J[bold]a\nb")
     result.assert_one_message(r"\\x1b\[2J\[bold\]a")
+
+
+def test_a_locale_that_lacks_a_character(offload, gpt2):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="ascii")) as stream:
+        result = offload("finetune", gpt2, "--steps", 1, "--output", "Zoë")
+    assert result.status == 0 and rb"Saved to Zo\xeb" in stream.buffer.getvalue()
 
 
 def test_failures_that_are_not_ours(offload, monkeypatch):
