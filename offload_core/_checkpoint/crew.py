@@ -1,4 +1,4 @@
-"""The processes that save or load one checkpoint. This class is a process on its own."""
+"""The processes that save or load one checkpoint."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +17,8 @@ class _Failure(NamedTuple):
 
 
 class Crew:
+    """A process on its own. `_ranks/checkpoints.py` has the subclass for several."""
+
     rank, size = 0, 1
 
     def meet(self, activity: str, note: T) -> list[T]:

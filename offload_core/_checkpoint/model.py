@@ -47,10 +47,10 @@ class ModelLoad:
         self._sources: dict[torch.Tensor, str] = {}
         self._others: list[str] = []
         for name, value in self._state.items():
-            is_dense = isinstance(value, torch.Tensor) and not value.is_sparse
-            if is_dense and (value in own or not name.endswith("_extra_state")):
+            is_strided = isinstance(value, torch.Tensor) and not value.is_sparse
+            if is_strided and (value in own or not name.endswith("_extra_state")):
                 source = self._source_of(name, value)
-            if not (is_dense and value in own):
+            if not (is_strided and value in own):
                 self._others.append(name)
             elif reader.checksums[self._sources.setdefault(value, source)] != reader.checksums[source]:
                 raise self._mismatch(f"{name!r} and {self._sources[value]!r} differ, but the model ties them")

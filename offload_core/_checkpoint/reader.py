@@ -14,7 +14,7 @@ from offload_core._checkpoint.stream import Observer, Stream
 from offload_core._checkpoint.tensor_file import TensorFile
 from offload_core._checkpoint.values import TensorReference, decode
 from offload_core._errors import OffloadError
-from offload_core._tensor.layout import CPU
+from offload_core._tensor.layout import CPU, flattened
 from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
 
 # Makes the empty tensor that a saved one is read into, given that one's layout.
@@ -103,7 +103,7 @@ class Reader:
         if not target.is_contiguous():  # a share goes by memory order, and the file by rows
             whole = new_paged(target._handle.pager, meta_like(target), CPU)
             self._read_whole({name: whole})
-            values.copy_(whole.as_strided((whole.numel(),), (1,))[share])
+            values.copy_(flattened(whole)[share])
             return
         checksum = self.share_checksums[name][rank]
         if target.requires_grad or not self.is_unchanged_original(values, checksum):

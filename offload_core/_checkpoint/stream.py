@@ -15,6 +15,7 @@ from aio_kernels import ALIGNMENT, File, Request
 from offload_core._checkpoint.header import Entry
 from offload_core._checkpoint.unfinished import read_up_to_date
 from offload_core._sizes import KIB, MIB, round_up
+from offload_core._tensor.layout import first_byte
 from offload_core._tensor.paged import PagedTensor, is_whole_block
 
 _BUFFERS = 3
@@ -165,7 +166,7 @@ def _gather(piece: _Piece, memory: torch.Tensor) -> None:
         and not (tensor.is_conj() or tensor.is_neg())
     ):
         # Around the cache: nothing is evicted, so this works even when the swap space cannot be written.
-        read_up_to_date(tensor, int(tensor.storage_offset()) * tensor.itemsize + piece.start, memory)
+        read_up_to_date(tensor, first_byte(tensor) + piece.start, memory)
         return
     for part, staged in _matching_parts(piece, memory):
         staged.copy_(part)

@@ -4,7 +4,7 @@ import torch
 
 from offload_core._paging.block import Access
 from offload_core._tensor.deferred import Deferred
-from offload_core._tensor.layout import CPU
+from offload_core._tensor.layout import CPU, first_byte
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.tiles import cuts
 
@@ -31,7 +31,7 @@ def read_up_to_date(tensor: PagedTensor, start: int, memory: torch.Tensor) -> No
         # The same tiles as the update's own, because a vector kernel may round its last elements differently.
         for cut in list(cuts(lead, work._tensors, on_host=True))[work._tiles_done :]:
             tile = cut(work._tensors[index])
-            tile_start = _first_byte(tile)
+            tile_start = first_byte(tile)
             low, high = max(start, tile_start), min(start + len(memory), tile_start + tile.nbytes)
             if low < high:
                 copies = [_copy_as_it_is(cut(operand)) for operand in work._tensors]
@@ -53,12 +53,8 @@ def _result_index(work: Deferred, tensor: PagedTensor) -> int | None:
 def _copy_as_it_is(tile: torch.Tensor) -> torch.Tensor:
     assert isinstance(tile, PagedTensor)
     copy = torch.empty(tile.shape, dtype=tile.dtype, device=CPU)
-    tile._handle.pager.read(tile._handle.block, [(_first_byte(tile), _bytes(copy))])
+    tile._handle.pager.read(tile._handle.block, [(first_byte(tile), _bytes(copy))])
     return copy
-
-
-def _first_byte(tensor: torch.Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

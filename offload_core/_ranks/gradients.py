@@ -14,9 +14,9 @@ from offload_core._paging.block import Kind
 from offload_core._ranks.agenda import Reduce
 from offload_core._ranks.courier import Arrival, Ticket
 from offload_core._ranks.member import Member
-from offload_core._ranks.partition import Partition, Site, flattened, partition_of
+from offload_core._ranks.partition import Partition, Site, partition_of
 from offload_core._ranks.shard import norm_of
-from offload_core._tensor.layout import CPU
+from offload_core._tensor.layout import CPU, flattened
 from offload_core._tensor.paged import PagedTensor, is_ordinary, paged_copy
 
 
@@ -156,9 +156,9 @@ class Averager:
         return partition
 
     def _hold_addend(self, number: int, addend: torch.Tensor) -> bool:
-        if is_autograds := self._members[number].is_accumulating:
+        if is_from_autograd := self._members[number].is_accumulating:
             self._progress[number].addend = addend
-        return is_autograds
+        return is_from_autograd
 
     def _complete(self, number: int) -> None:
         """Before a gradient is used. In the middle of a backward pass, that is by a hook."""

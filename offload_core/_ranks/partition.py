@@ -19,7 +19,7 @@ from offload_core._ranks.gathering import Gatherer
 from offload_core._ranks.lockstep import Lockstep
 from offload_core._ranks.shard import Division, Shard
 from offload_core._sizes import KIB, MIB
-from offload_core._tensor.layout import CPU
+from offload_core._tensor.layout import CPU, flattened
 from offload_core._tensor.paged import PagedTensor, new_paged, wrap
 
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
@@ -166,11 +166,6 @@ class Partition(Remote):
 def partition_of(tensor: object) -> Partition | None:
     remote = tensor._handle.block.remote if isinstance(tensor, PagedTensor) else None
     return remote if isinstance(remote, Partition) else None
-
-
-def flattened(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's elements in memory order."""
-    return tensor.detach().as_strided((tensor.numel(),), (1,))
 
 
 def _drop(site: Site, name: str, born_in_step: int | None) -> None:

@@ -1,7 +1,6 @@
 """Ops that each rank can run on its own shards. Any other op gathers its operands, by the usual rules."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +10,9 @@ from offload_core._paging.block import Access, Kind
 from offload_core._ranks.partition import Partition, Site, partition_of
 from offload_core._tensor import clipping, creation, elementwise
 from offload_core._tensor.call import Call, op_name
+from offload_core._tensor.dispatch import Rule
 from offload_core._tensor.layout import CPU, have_same_layout
 from offload_core._tensor.paged import PagedTensor, is_ordinary, is_whole_block, paged_copy
-
-Rule = Callable[[Call], Any]
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _SINGLE_RULES = {elementwise.elementwise, elementwise.zero_, clipping.multiply}
@@ -101,7 +99,7 @@ def _by_shards(site: Site, rule: Rule, call: Call) -> Any:
     changed = [
         p for p, access in zip(partitions, call.accesses, strict=True) if p and access is not Access.READ
     ]
-    with site.lockstep.changing(*_describe(site, call, partitions, stand_ins, changed)):
+    with site.lockstep.changing(*_label_and_activity(site, call, partitions, stand_ins, changed)):
         for partition in changed:
             partition.note_change()
         result = call.invoke(stand_ins)
@@ -168,7 +166,7 @@ def _make(site: Site, call: Call, lead: torch.Tensor, stand_ins: list[torch.Tens
     return [tensor] if isinstance(result, list | tuple) else tensor
 
 
-def _describe(
+def _label_and_activity(
     site: Site,
     call: Call,
     partitions: list[Partition | None],
@@ -186,9 +184,8 @@ def _describe(
     ]
     names = [(partition.shard.name, partition.shard.version) for partition in partitions if partition]
     arguments = ", ".join(map(str, numbers))
-    return repr(
-        (str(call.op), names, arguments)
-    ), f"change {changed[0].title} by {op_name(call.op)}({arguments})"
+    label = repr((str(call.op), names, arguments))
+    return label, f"change {changed[0].title} by {op_name(call.op)}({arguments})"
 
 
 def _listed(value: Any) -> Any:

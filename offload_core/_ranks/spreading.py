@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from offload_core._paging.block import Kind, Origin
-from offload_core._ranks.partition import Partition, Site, flattened, partition_of
-from offload_core._tensor.layout import CPU, is_dense
+from offload_core._ranks.partition import Partition, Site, partition_of
+from offload_core._tensor.layout import CPU, flattened, is_dense
 from offload_core._tensor.paged import PagedTensor, is_whole_block, paged_copy
 
 

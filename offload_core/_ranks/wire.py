@@ -1,4 +1,4 @@
-"""The collectives that an engine uses, on process groups of its own. Only the courier's thread calls them."""
+"""The collectives that an engine uses, on process groups of its own. Once the courier runs, only it calls them."""
 
 import contextlib
 import datetime

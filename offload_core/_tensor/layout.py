@@ -7,6 +7,11 @@ import torch
 CPU = torch.device("cpu")
 
 
+def first_byte(tensor: torch.Tensor) -> int:
+    """Where the tensor starts in its storage."""
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     """The bytes of its storage that a non-empty tensor can reach."""
     if tensor.is_contiguous():
@@ -15,7 +20,7 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
         elements = 1 + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
-    start = int(tensor.storage_offset()) * tensor.itemsize
+    start = first_byte(tensor)
     return start, start + elements * tensor.itemsize
 
 
@@ -53,6 +58,11 @@ def outermost_dim(tensor: torch.Tensor) -> int:
     """The dimension whose slices lie apart in memory, counted from the end so that it broadcasts."""
     sizes, strides = tensor.shape, tensor.stride()
     return max(range(-tensor.dim(), 0), key=lambda dim: strides[dim] if sizes[dim] > 1 else -1)
+
+
+def flattened(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's elements in memory order."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -317,12 +317,12 @@ def test_a_run_is_saved_from_a_swap_drive_that_takes_no_more_writes(any_engine, 
 
 
 def test_a_load_that_a_save_overtakes_gets_the_new_checkpoint(run, monkeypatch):
-    reader = load.TensorFile
+    real = load.TensorFile
 
     def overtaken(*args):
-        monkeypatch.setattr(load, "TensorFile", reader)
+        monkeypatch.setattr(load, "TensorFile", real)
         run.save()
-        return reader(*args)
+        return real(*args)
 
     monkeypatch.setattr(load, "TensorFile", overtaken)
     assert run.load() == "new"

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import offload_core
 from tests.core import models
 from tests.core.support import assert_same, outcome, plain
 
@@ -35,6 +36,10 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, eps=1e-4)
 
 
+def ours(parameters, **options):
+    return offload_core.AdamW(parameters, eps=1e-4, **options)
+
+
 def train(model, optimizer, ranks, loss_of=squared_error, steps=range(2), clip=None, passes=1, to_none=True):
     norms = []
     for step in steps:
@@ -63,13 +68,16 @@ def assert_trains_alike(rank, engine, build=odd_mlp, optimizer=adamw, reference_
 
 
 def assert_models_train_alike(rank, reference, model, optimizer=adamw, reference_optimizer=None, **loop):
-    ours, theirs = optimizer(model.parameters()), (reference_optimizer or optimizer)(reference.parameters())
-    norms = train(model, ours, [rank.number], **loop)
-    assert_same(norms, train(reference, theirs, range(rank.count), **loop), TOLERANCE)
-    if getattr(ours, "_early", None) is not None:
-        ours.zero_grad(), theirs.zero_grad()
-    assert_same(plain(outcome(model, ours)), outcome(reference, theirs), TOLERANCE)
-    return model, ours
+    actual, expected = (
+        optimizer(model.parameters()),
+        (reference_optimizer or optimizer)(reference.parameters()),
+    )
+    norms = train(model, actual, [rank.number], **loop)
+    assert_same(norms, train(reference, expected, range(rank.count), **loop), TOLERANCE)
+    if getattr(actual, "_early", None) is not None:  # step_in_backward keeps no gradients to compare
+        actual.zero_grad(), expected.zero_grad()
+    assert_same(plain(outcome(model, actual)), outcome(reference, expected), TOLERANCE)
+    return model, actual
 
 
 class Branches(nn.Module):

@@ -1,6 +1,5 @@
 """All ranks write one checkpoint, and any number of ranks load it."""
 
-import functools
 import json
 import os
 import signal
@@ -12,15 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import offload_core
 from offload_core import CheckpointError, DistributedError
 from offload_core._checkpoint import stream
 from tests.core.conftest import ACCELERATORS
 from tests.core.support import assert_same, outcome, plain
 from tests.ranks.launch import Rank, launch, on_ranks
-from tests.ranks.oracle import WIDTH, adamw, model_loss, odd_mlp, train, transformer
-
-ours = functools.partial(offload_core.AdamW, eps=1e-4)
+from tests.ranks.oracle import WIDTH, adamw, model_loss, odd_mlp, ours, train, transformer
 
 
 def start(engine, optimizer=ours, dtype=torch.float32):

@@ -23,6 +23,7 @@ from tests.ranks.oracle import (
     built_on_each_rank,
     model_loss,
     odd_mlp,
+    ours,
     random_path_loss,
     squared_error,
     train,
@@ -30,7 +31,6 @@ from tests.ranks.oracle import (
 )
 
 both_layouts = pytest.mark.parametrize("partition_weights", [True, False])
-ours = functools.partial(offload_core.AdamW, eps=1e-4)
 early = functools.partial(ours, step_in_backward=True)
 
 
