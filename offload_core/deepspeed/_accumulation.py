@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -26,8 +26,8 @@ class Accumulation:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, steps: int, config: Config) -> None:
         self.steps = steps
-        self.has_run_forward = False
-        self.has_scaled_loss = False
+        self._has_run_forward = False
+        self._has_scaled_loss = False
         self._awaits_update = False
         self._needs_loss_scale = config["fp16.enabled"]
         self._sums_in_fp32 = config.dtype("data_types.grad_accum_dtype") is torch.float32
@@ -37,17 +37,30 @@ class Accumulation:
         self._fp32_sums: dict[torch.Tensor, torch.Tensor] = {}
         self._weights: list[torch.Tensor] = []
         self._hooks: list[RemovableHandle] = []
+        self._optimizer, self._watched_groups = optimizer, 0
         if optimizer is not None:
-            self._weights = list(dict.fromkeys([*model.parameters(), *weights_of(optimizer)]))
+            self._hooks.append(
+                optimizer.register_step_pre_hook(functools.partial(_on_step, weakref.ref(self)))
+            )
+            self._watch(model.parameters())
+            self._watch_new_groups()
             for earlier in self._all:  # it may be garbage, and its hooks would still add to our gradients
                 if not set(earlier._weights).isdisjoint(self._weights):
                     earlier.clear()
             self._all.add(self)
-            self._watch(optimizer)
+
+    def note_forward(self) -> None:
+        self._has_run_forward = True
+        self._watch_new_groups()
+
+    def note_scaled_loss(self) -> None:
+        self._has_scaled_loss = True
+        self._watch_new_groups()
 
     @contextlib.contextmanager
     def managed_backward(self) -> Iterator[None]:
         """For a pass whose loss has been divided and scaled already."""
+        self._watch_new_groups()
         self._put_back()
         self._awaits_update = True
         Accumulation._managed_passes += 1
@@ -59,7 +72,7 @@ class Accumulation:
     def carry_over(self) -> None:
         """To the next micro-step."""
         self._refuse_unscaled_gradients()
-        self.has_run_forward = self.has_scaled_loss = False
+        self._has_run_forward = self._has_scaled_loss = False
         for weight in self._weights:
             if (gradient := weight.grad) is None:
                 continue
@@ -89,7 +102,7 @@ class Accumulation:
         self._awaits_update = False
 
     def clear(self) -> None:
-        self._awaits_update = self.has_run_forward = self.has_scaled_loss = False
+        self._awaits_update = self._has_run_forward = self._has_scaled_loss = False
         self._set_aside.clear()
         self._fp32_sums.clear()
         for weight in self._weights:
@@ -97,13 +110,21 @@ class Accumulation:
 
     def close(self) -> None:
         self.clear()
+        self._optimizer = None
         for hook in self._hooks:
             hook.remove()
 
-    def _watch(self, optimizer: Optimizer) -> None:
-        self._hooks.append(optimizer.register_step_pre_hook(functools.partial(_on_step, weakref.ref(self))))
+    def _watch_new_groups(self) -> None:
+        """A script may call `add_param_group` at any time."""
+        if self._optimizer is not None and len(self._optimizer.param_groups) != self._watched_groups:
+            self._watched_groups = len(self._optimizer.param_groups)
+            self._watch(weights_of(self._optimizer))
+
+    def _watch(self, weights: Iterable[torch.Tensor]) -> None:
         hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self)))
-        for weight in self._weights:
+        known = set(self._weights)
+        for weight in dict.fromkeys(weight for weight in weights if weight not in known):
+            self._weights.append(weight)
             if weight.is_floating_point() or weight.is_complex():
                 required, weight.requires_grad = weight.requires_grad, True  # it may be unfrozen later
                 self._hooks.append(weight.register_hook(hook))
@@ -123,9 +144,9 @@ class Accumulation:
     def _adjusted(self, gradient: torch.Tensor) -> torch.Tensor | None:
         """A script may call `loss.backward()` itself, and DeepSpeed still divides by the steps."""
         self._put_back()
-        if self._managed_passes or not (self.has_run_forward or self.has_scaled_loss):
+        if self._managed_passes or not (self._has_run_forward or self._has_scaled_loss):
             return None
-        if self._needs_loss_scale and not self.has_scaled_loss:
+        if self._needs_loss_scale and not self._has_scaled_loss:
             raise OffloadError(_NEEDS_SCALE)
         self._awaits_update = True
         return gradient / self.steps if self.steps > 1 else None

@@ -8,12 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import torch.distributed as dist
-
 from offload_core._checkpoint import manifest
-from offload_core._engine import Folder
+from offload_core._engine import Engine, Folder
 from offload_core._errors import CheckpointError, ConfigError
-from offload_core.deepspeed import comm
 from offload_core.deepspeed._config_file import shown
 
 logger = logging.getLogger(__name__)
@@ -52,30 +49,20 @@ def write_latest(root: Path, tag: str) -> None:
 def find(root: Path, tag: str | None) -> Path | None:
     """The folder to load, or None if nothing has been saved yet."""
     if tag is None and (tag := _read_latest(root)) is None:
-        _refuse_deepspeeds(root, root.parent)
+        _refuse_deepspeeds_format(root, root.parent)
         if (root / manifest.NAME).exists():
             raise CheckpointError(f"{root} is one checkpoint. Pass its parent, and tag={root.name!r}.")
         logger.warning("There is no %r file in %s, so no checkpoint was loaded.", _LATEST, root)
         return None
     folder = tag_folder(root, tag)
-    _refuse_deepspeeds(folder, root)
+    _refuse_deepspeeds_format(folder, root)
     return folder
 
 
-def on_first_rank(write: Callable[[], None]) -> None:
-    """All ranks return once it is done, and all raise if it fails."""
-    failure: list[str | None] = [None]
-    try:
-        if comm.get_rank() == 0:
-            write()
-    except Exception as error:
-        failure = [str(error)]
-        raise
-    finally:
-        if comm.get_world_size() > 1:
-            dist.broadcast_object_list(failure, src=0)
-    if failure[0] is not None:
-        raise CheckpointError(f"Rank 0 could not save: {failure[0]}")
+def on_first_rank(engine: Engine, activity: str, write: Callable[[], None]) -> None:
+    """All ranks return once it is done, and all raise if it fails or if one of them does not come."""
+    crew = engine._crew
+    crew.each(activity, write if crew.rank == 0 else lambda: None)
 
 
 @contextlib.contextmanager
@@ -108,7 +95,7 @@ def _read_latest(root: Path) -> str | None:
         ) from error
 
 
-def _refuse_deepspeeds(folder: Path, root: Path) -> None:
+def _refuse_deepspeeds_format(folder: Path, root: Path) -> None:
     if os.path.exists(folder / manifest.NAME) or not os.path.isdir(folder):
         return
     if any(folder.glob("*_model_states.pt")) or any(folder.glob("*_optim_states.pt")):

@@ -57,6 +57,9 @@ class Config:
     def is_auto(self, key: str) -> bool:
         return isinstance(value := self.given.get(key), str) and value == AUTO
 
+    def has(self, section: str) -> bool:
+        return any(key.startswith(f"{section}.") for key in self.given)
+
     def arguments(self, section: str) -> dict[str, Any]:
         """What the section gives to a constructor."""
         keys = [key for key in self.given if key.startswith(f"{section}.")]

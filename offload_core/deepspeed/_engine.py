@@ -20,8 +20,8 @@ from offload_core.deepspeed._accumulation import Accumulation
 from offload_core.deepspeed._config import Config
 from offload_core.deepspeed._keys import ZERO
 from offload_core.deepspeed._loss_scale import LossScale, LossScaleState
-from offload_core.deepspeed._optimizers import optimizer_from, scheduler_from
-from offload_core.deepspeed._paging import Placement, place
+from offload_core.deepspeed._optimizers import choose_optimizer, choose_scheduler
+from offload_core.deepspeed._placement import Placement, place
 from offload_core.deepspeed._update import gradient_norm, update
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class DeepSpeedEngine(nn.Module):
         lr_scheduler: Any,
     ) -> None:
         super().__init__()
-        is_training = optimizer is not None or any(key.startswith("optimizer.") for key in config.given)
+        is_training = optimizer is not None or config.has("optimizer")
         self._config, self.config = config, config.content
         self.world_size, self.global_rank = comm.get_world_size(), comm.get_rank()
         self.local_rank = comm.get_local_rank()
@@ -64,8 +64,9 @@ class DeepSpeedEngine(nn.Module):
         self.module = model
         self.offload_engine = place(model, config)
         self.device = self.offload_engine.device
-        self.optimizer = self._new_optimizer(optimizer, model_parameters) if is_training else None
-        self.lr_scheduler = self._new_scheduler(lr_scheduler)
+        parameters = model.parameters() if model_parameters is None else model_parameters
+        self.optimizer = choose_optimizer(config, optimizer, parameters) if is_training else None
+        self.lr_scheduler = choose_scheduler(config, lr_scheduler, self.optimizer)
         self._accumulation = Accumulation(model, self.optimizer, steps, config)
         self._publish_scale(overflowed=False)
         live_engines[self] = None
@@ -80,7 +81,8 @@ class DeepSpeedEngine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.fp16_enabled() and self._config["fp16.auto_cast"]:
             args, kwargs = _in_fp16((args, kwargs))
-        self._accumulation.has_run_forward |= torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            self._accumulation.note_forward()
         return self.module(*args, **kwargs)
 
     def backward(
@@ -99,7 +101,7 @@ class DeepSpeedEngine(nn.Module):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for a script that calls its `backward()` itself."""
-        self._accumulation.has_scaled_loss = True
+        self._accumulation.note_scaled_loss()
         return self._scaled(loss)
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
@@ -207,7 +209,11 @@ class DeepSpeedEngine(nn.Module):
             _checkpoints.tag_folder(root, name), self.module, self.optimizer, extra
         )
         if save_latest:
-            _checkpoints.on_first_rank(lambda: _checkpoints.write_latest(root, name))
+            _checkpoints.on_first_rank(
+                self.offload_engine,
+                "note the latest checkpoint",
+                lambda: _checkpoints.write_latest(root, name),
+            )
         return True
 
     def load_checkpoint(
@@ -264,7 +270,7 @@ class DeepSpeedEngine(nn.Module):
             with _checkpoints.replacing(_checkpoints.root_folder(save_dir) / save_filename) as file:
                 torch.save(self.module_state_dict(exclude_frozen_parameters=exclude_frozen_parameters), file)
 
-        _checkpoints.on_first_rank(save)
+        _checkpoints.on_first_rank(self.offload_engine, "save the 16-bit model", save)
         return True
 
     def empty_partition_cache(self) -> None:
@@ -294,26 +300,6 @@ class DeepSpeedEngine(nn.Module):
         self.optimizer = self.lr_scheduler = None
         self.empty_partition_cache()
 
-    def _new_optimizer(
-        self, given: Optimizer | Callable[[Any], Optimizer] | None, parameters: Iterable[Any] | None
-    ) -> Optimizer:
-        if isinstance(given, Optimizer):
-            return given
-        listed = list(self.module.parameters() if parameters is None else parameters)
-        if given is None:
-            return optimizer_from(self._config, listed)
-        if not callable(given) or not isinstance(made := given(listed), Optimizer):
-            raise ConfigError("optimizer= takes a torch optimizer, or a function from parameters to one.")
-        return made
-
-    def _new_scheduler(self, given: Any) -> Any:
-        if self.optimizer is None:
-            return None
-        if given is not None:
-            return given if hasattr(given, "step") and not isinstance(given, type) else given(self.optimizer)
-        is_named = any(key.startswith("scheduler.") for key in self._config.given)
-        return scheduler_from(self._config, self.optimizer) if is_named else None
-
     def _require_optimizer(self, method: str) -> Optimizer:
         if self.optimizer is None:
             raise OffloadError(
@@ -329,7 +315,8 @@ class DeepSpeedEngine(nn.Module):
         factor, overflowed = 1 / self._loss_scale.state.scale, False
         if self._clipping or self.fp16_enabled() or self._config[f"{ZERO}.compute_grad_norm"]:
             norm = gradient_norm(optimizer) * factor
-            if not (overflowed := not norm.isfinite()):
+            overflowed = not norm.isfinite()
+            if not overflowed:
                 self._gradient_norm = norm.float()
                 if self._clipping:
                     factor *= min(self._clipping / (norm.item() + _CLIPPING_EPSILON), 1)
@@ -339,7 +326,7 @@ class DeepSpeedEngine(nn.Module):
             update(optimizer, factor)
             self._was_step_applied = True
         self._accumulation.clear()
-        optimizer.zero_grad()  # which knows of groups that were added since
+        optimizer.zero_grad()  # which also reaches a group that was added after the backward pass
         self._loss_scale.update(overflowed=overflowed)
         self._publish_scale(overflowed=overflowed)
         if not overflowed and self.lr_scheduler is not None:

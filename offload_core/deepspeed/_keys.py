@@ -106,7 +106,7 @@ TABLE = (
     _honoured("fp16.loss_scale_window", Count, 1000, "Clean steps before the scale doubles."),
     _honoured("fp16.hysteresis", Whole, 2, "Overflows before the scale halves."),
     _honoured("fp16.consecutive_hysteresis", Switch, False, "Counts only overflows in a row."),
-    _honoured("fp16.min_loss_scale", Positive, 1, "An overflow that would go below it raises."),
+    _honoured("fp16.min_loss_scale", Positive, 1, "The scale stops here, and raises where it would halve again."),
     _honoured("data_types.buffer_dtype", _Dtype, None, "Casts all buffers, not only batch norm's."),
     _honoured("data_types.param_dtype", _Dtype, None, "Must agree with `bf16` and `fp16`."),
     _honoured("data_types.grad_accum_dtype", _Dtype, None, "`fp32` adds up half-precision gradients in fp32."),

@@ -1,20 +1,40 @@
-"""Builds the optimizer and the scheduler that a config names."""
+"""The optimizer and the scheduler: those that the script gives, or else those that its config names."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from offload_core._errors import OffloadError, StorageError
+from offload_core._errors import ConfigError, OffloadError, StorageError
 from offload_core.deepspeed._config import Config, nearest
 from offload_core.deepspeed._config_file import shown
 from offload_core.deepspeed.ops.adam import FusedAdam
 from offload_core.deepspeed.runtime import lr_schedules
 
 
-def optimizer_from(config: Config, parameters: list[Any]) -> Optimizer:
+def choose_optimizer(
+    config: Config, given: Optimizer | Callable[[Any], Optimizer] | None, parameters: Iterable[Any]
+) -> Optimizer:
+    if isinstance(given, Optimizer):
+        return given
+    if given is None:
+        return _optimizer_from(config, list(parameters))
+    if not callable(given) or not isinstance(made := given(list(parameters)), Optimizer):
+        raise ConfigError("optimizer= takes a torch optimizer, or a function from parameters to one.")
+    return made
+
+
+def choose_scheduler(config: Config, given: Any, optimizer: Optimizer | None) -> Any:
+    if optimizer is None:
+        return None
+    if given is not None:
+        return given if hasattr(given, "step") and not isinstance(given, type) else given(optimizer)
+    return _scheduler_from(config, optimizer) if config.has("scheduler") else None
+
+
+def _optimizer_from(config: Config, parameters: list[Any]) -> Optimizer:
     classes = _classes_in(torch.optim, Optimizer) | {"Adam": FusedAdam, "AdamW": FusedAdam}
     classes.pop("Muon", None)  # DeepSpeed's has other arithmetic, and updates some weights with Adam
     kind, arguments = _named(config, "optimizer", classes), config.arguments("optimizer.params")
@@ -28,7 +48,7 @@ def optimizer_from(config: Config, parameters: list[Any]) -> Optimizer:
     return optimizer
 
 
-def scheduler_from(config: Config, optimizer: Optimizer) -> Any:
+def _scheduler_from(config: Config, optimizer: Optimizer) -> Any:
     classes = _classes_in(lr_scheduler, lr_scheduler.LRScheduler)
     classes |= {name: getattr(lr_schedules, name) for name in lr_schedules.__all__}
     classes.pop("ReduceLROnPlateau")  # its step needs a metric

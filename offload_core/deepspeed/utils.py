@@ -9,7 +9,7 @@ from torch import nn
 from offload_core._errors import ConfigError
 from offload_core._optim.adamw import AdamW
 from offload_core.deepspeed._engine import DeepSpeedEngine, live_engines
-from offload_core.deepspeed._paging import plain_copy
+from offload_core.deepspeed._placement import contiguous_copy
 from offload_core.deepspeed._update import HALF_DTYPES, MASTER, current_master, weights_of, widened
 
 __all__ = [
@@ -29,8 +29,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
     optimizer = _optimizer_of(param)
     if optimizer is None or MASTER not in optimizer.state.get(param, ()):
-        return plain_copy(param, torch.float32)
-    return current_master(plain_copy(param), plain_copy(optimizer.state[param][MASTER]))
+        return contiguous_copy(param, torch.float32)
+    return current_master(contiguous_copy(param), contiguous_copy(optimizer.state[param][MASTER]))
 
 
 def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
@@ -45,7 +45,7 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """Between `backward` and `step`. As in DeepSpeed, it includes the fp16 loss scale."""
     _collect_gradients(param)
-    return None if param.grad is None else plain_copy(param.grad, torch.float32)
+    return None if param.grad is None else contiguous_copy(param.grad, torch.float32)
 
 
 def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
@@ -58,7 +58,7 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
     """None for a parameter that no optimizer trains."""
     optimizer = _optimizer_of(param)
-    return None if optimizer is None else plain_copy(_state(optimizer, param, optim_state_key))
+    return None if optimizer is None else contiguous_copy(_state(optimizer, param, optim_state_key))
 
 
 def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, optim_state_key: str) -> None:

@@ -16,7 +16,7 @@ from offload_core._errors import ConfigError, UnsupportedError
 from offload_core.deepspeed import comm
 from offload_core.deepspeed._config import Config, ConfigSource
 from offload_core.deepspeed._keys import ZERO
-from offload_core.deepspeed._paging import Placement, cast, note_home, plain_copy
+from offload_core.deepspeed._placement import Placement, cast, contiguous_copy, note_home
 
 __all__ = ["GatheredParameters", "Init", "register_external_parameter"]
 
@@ -164,7 +164,7 @@ class GatheredParameters:
                 raise UnsupportedError(
                     "A gathered parameter cannot change its shape. Replace it on all ranks."
                 )
-            values = plain_copy(edited, original.dtype)
+            values = contiguous_copy(edited, original.dtype)
             dist.broadcast(values, self._modifier_rank)
             original.copy_(values)
 

@@ -1,13 +1,10 @@
 import gc
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from offload_core.deepspeed import _config
 from tests.core.conftest import ACCELERATORS, poison_free_frames, seed  # noqa: F401
-
-torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import torch
 from torch import nn
 
 import offload_core.deepspeed as deepspeed
 
+SAMPLE = Path(__file__).with_name("ds_config.json")
 WIDTH = 64
 ADAM = {"type": "AdamW", "params": {"lr": 0.01}}
 SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5}}

@@ -8,12 +8,11 @@ import offload_core.deepspeed as deepspeed
 from offload_core import ConfigError
 from offload_core.deepspeed._config import Config
 from offload_core.deepspeed._keys import ROWS, Treatment
-from offload_core.deepspeed._paging import Placement
+from offload_core.deepspeed._placement import Placement
 from tests.core.support import MIB
 from tests.deepspeed import key_table
-from tests.deepspeed.support import config, new_model, start, train, zero
+from tests.deepspeed.support import SAMPLE, config, new_model, start, train, zero
 
-SAMPLE = Path(__file__).with_name("ds_config.json")
 TEXT = SAMPLE.read_text()
 
 

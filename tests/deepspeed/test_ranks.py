@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 
 import offload_core.deepspeed as deepspeed
+from offload_core import CheckpointError, DistributedError
 from offload_core._ranks.partition import partition_of
 from offload_core.deepspeed import utils
 from tests.core.support import assert_same, plain
@@ -106,3 +107,15 @@ def test_saving_and_resuming(rank, stage, optimizer):
     assert train(second, [rank.number] * 4) == train(first, [rank.number] * 4)
     second.save_16bit_model(rank.folder)
     assert_same(torch.load(rank.folder / "pytorch_model.bin"), first.module.state_dict())
+
+
+@on_ranks(2)
+def test_a_16bit_save_that_fails_or_that_one_rank_skips_raises(rank):
+    engine = start(zero_optimization=zero(folder=rank.folder / "swap"))
+    (rank.folder / "file").touch()
+    with pytest.raises(CheckpointError, match="Cannot write"):
+        engine.save_16bit_model(rank.folder / "file")
+    if rank.number == 0:
+        with pytest.raises(DistributedError, match="rank 0 is waiting to save the 16-bit model"):
+            engine.save_16bit_model(rank.folder)
+    dist.barrier()

@@ -14,6 +14,7 @@ from tests.deepspeed.support import (
     ADAM,
     BF16,
     FP16,
+    SAMPLE,
     SGD,
     WIDTH,
     config,
@@ -25,7 +26,6 @@ from tests.deepspeed.support import (
     weights,
     zero,
 )
-from tests.deepspeed.test_config import SAMPLE
 
 
 def plain_sgd(batches, **options):
@@ -59,6 +59,21 @@ def test_a_weight_that_is_unfrozen_later_accumulates_like_the_others():
     model.requires_grad_(True)
     for number in range(2):
         loss_of(engine, number).backward()
+        engine.step()
+    assert_same(weights(engine), weights(plain_sgd([range(2)], clipping=1e9)), 1e-6)
+
+
+@pytest.mark.parametrize("backward", ["engine", "loss"])
+def test_a_group_that_is_added_later_accumulates_like_the_others(backward):
+    model = new_model()
+    last = model.pop(2)
+    engine = start(model, optimizer=SGD, gradient_accumulation_steps=2, gradient_clipping=0)
+    engine.offload_engine.offload(model.append(last))
+    engine.optimizer.add_param_group({"params": last.parameters()})
+    for number in range(2):
+        engine.optimizer.zero_grad()
+        loss = loss_of(engine, number)
+        engine.backward(loss) if backward == "engine" else loss.backward()
         engine.step()
     assert_same(weights(engine), weights(plain_sgd([range(2)], clipping=1e9)), 1e-6)
 

@@ -110,7 +110,7 @@ def place(model: nn.Module, config: Config) -> Engine:
         least_bytes = min([placement.min_paged_bytes, *(weight.nbytes for weight in paged)])
         engine = dataclasses.replace(placement, min_paged_bytes=least_bytes).new_engine()
         for weight in paged:
-            holder = nn.ParameterList([nn.Parameter(plain_copy(weight), requires_grad=False)])
+            holder = nn.ParameterList([nn.Parameter(contiguous_copy(weight), requires_grad=False)])
             weight.data = engine.offload(holder)[0].data
     engine.offload(model)
     for module in model.modules():
@@ -125,7 +125,7 @@ def cast(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> None:
             tensor.data = tensor.data.to(dtype)
 
 
-def plain_copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def contiguous_copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The whole value in ordinary memory, as collectives need it."""
     return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=tensor.device).copy_(tensor.detach())
 
