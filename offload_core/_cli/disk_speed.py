@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy
 
+from accelerators import get_accelerator
 from aio_kernels import File, Request
-from offload_core._cli.machine import accelerator, open_queue
+from offload_core._cli.machine import open_queue
 from offload_core._errors import StorageError
 from offload_core._sizes import MIB, format_size
 
@@ -25,7 +26,7 @@ class DiskProbe:
         self.bytes_written = 0
         self._file = file
         self._shuffler = random.Random(0)
-        self._frames = accelerator().pinned_empty(_PAGES_IN_FLIGHT * _PAGE_BYTES).split(_PAGE_BYTES)
+        self._frames = get_accelerator().pinned_empty(_PAGES_IN_FLIGHT * _PAGE_BYTES).split(_PAGE_BYTES)
         # Random, because some drives and file systems compress.
         for index, frame in enumerate(self._frames):
             frame.numpy()[:] = numpy.frombuffer(

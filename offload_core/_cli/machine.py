@@ -6,18 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from accelerators import Accelerator, AcceleratorError, get_accelerator
+from accelerators import get_accelerator
 from aio_kernels import IoQueue
 from offload_core import Engine
 from offload_core._cli.jobs import Resources
 from offload_core._errors import ConfigError
-
-
-def accelerator() -> Accelerator:
-    try:
-        return get_accelerator()
-    except AcceleratorError as error:
-        raise ConfigError(str(error)) from error
 
 
 def open_engine(resources: Resources, **options: Any) -> Engine:
@@ -32,7 +25,7 @@ def nearest_existing(path: Path) -> Path:
 def open_queue(settings: Mapping[str, int]) -> IoQueue:
     """The queue that `Engine(io=settings)` would use."""
     try:
-        return accelerator().aio_handle(**settings).queue
+        return get_accelerator().aio_handle(**settings).queue
     except (OSError, ValueError) as error:
         raise ConfigError(f"{getattr(error, 'strerror', None) or error}.") from error
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
-from accelerators import Accelerator, CpuAccelerator
+from accelerators import Accelerator, CpuAccelerator, get_accelerator
 from offload_core._cli import models, needs
 from offload_core._cli.disk_speed import probing
 from offload_core._cli.display import complain, say_json, show_table
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._cli.machine import accelerator, nearest_existing
+from offload_core._cli.machine import nearest_existing
 from offload_core._cli.rehearsal import rehearse
 from offload_core._engine import cache_budget, swap_folders
 from offload_core._process import resident
@@ -52,7 +52,7 @@ class Plan:
 
 
 def run(job: Planning) -> None:
-    backend = accelerator()
+    backend = get_accelerator()
     # One folder for each drive.
     folders = map(nearest_existing, swap_folders(job.resources.nvme_path))
     drives = list({folder.stat().st_dev: folder for folder in folders}.values())

@@ -11,8 +11,8 @@ import torch
 import typer
 from torch import distributed
 
+from accelerators import get_accelerator
 from offload_core._cli.display import complain
-from offload_core._cli.machine import accelerator
 from offload_core._errors import ConfigError, OffloadError
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def assemble() -> Iterator[Team]:
     if os.environ.get("WORLD_SIZE", "1").strip() in ("", "1"):
         yield Team()
         return
-    backend = accelerator()
+    backend = get_accelerator()
     try:
         if backend.device.type != "cpu" and torch.accelerator.is_available():
             _select_device(int(os.environ.get("LOCAL_RANK", "0")))

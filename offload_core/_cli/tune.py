@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from accelerators import get_accelerator
 from offload_core._cli.disk_speed import probing
 from offload_core._cli.display import Reporter, complain, say, say_json
-from offload_core._cli.machine import accelerator, nearest_existing, open_queue
+from offload_core._cli.machine import nearest_existing, open_queue
 from offload_core._sizes import KIB, MIB, format_size
 
 
@@ -43,7 +44,7 @@ def run(folder: Path, seconds: float, as_json: bool) -> None:
     folder = nearest_existing(wanted)
     with open_queue({}) as queue:
         engine = queue.engine
-    with (handle := accelerator().aio_handle()).queue:
+    with (handle := get_accelerator().aio_handle()).queue:
         default = Settings(
             handle.get_block_size(), handle.get_queue_depth(), handle.get_intra_op_parallelism()
         )
