@@ -129,6 +129,7 @@ class Block:
         self.extent: Extent | None = None
         self.mapping: mmap.mmap | None = None
         self.rows_were_read = False
+        self.was_read_whole = False
         self.window: Window | None = None  # set only while all of it is in the host cache, in one piece
         self.pages = [Page(self, index) for index in range(-(-nbytes // page_bytes))]
         self.frame_bytes = sum(page.frame_bytes for page in self.pages)

@@ -53,7 +53,7 @@ class HostCache:
             windows = [_window(span) for span in spans]
             for span, window in zip(spans, windows, strict=True):
                 if span.access is Access.READ and len(span.pages) == len(span.block.pages):
-                    span.block.window = window
+                    span.block.window, span.block.was_read_whole = window, True
             yield windows
             for span in spans:
                 if span.access is Access.OVERWRITE:
@@ -69,9 +69,7 @@ class HostCache:
             page for page in span.pages if page.is_on_disk_only and not (page.pinned or span.replaces(page))
         ]
         for page in span.pages:
-            page.next_use_tick = tick
-            if page.frame is not None:
-                self._resident.file(page, tick)
+            self._expect(page, tick)
         if not absent:
             return True
         now = self._order.tick
@@ -80,6 +78,7 @@ class HostCache:
             needed_sooner = now < page.next_use_tick <= tick or page in self.prefetched
             return not needed_sooner and self._is_at_rest(page) and page.content is not Content.DIRTY
 
+        self._place_whole(span.block, tick, may_evict)
         if not are_adjacent(span.pages):
             can_move = all(self._is_at_rest(page) for page in span.pages)
             pages = span.pages if can_move else [page for page in absent if page.frame is None]
@@ -178,6 +177,21 @@ class HostCache:
             self._set_pinned([span], True)
         for span in spans:
             self._fill(span)
+
+    def _place_whole(self, block: Block, tick: int, may_evict: Callable[[Page], bool]) -> None:
+        """A weight that is updated tile by tile and then used whole would otherwise be copied together."""
+        pages = block.pages
+        if not block.was_read_whole or block.frame_bytes > self.batch_bytes or are_adjacent(pages):
+            return
+        if all(self._is_at_rest(page) for page in pages):
+            for page in pages:
+                self._expect(page, tick)
+            self._place(pages, may_evict, _HINT_PAGES)
+
+    def _expect(self, page: Page, tick: int) -> None:
+        page.next_use_tick = tick
+        if page.frame is not None:
+            self._resident.file(page, tick)
 
     def _place_as_one_run(self, spans: Sequence[Span]) -> None:
         """For when the spans' own pins, or the slabs' ends, are in the way. Whatever fits succeeds."""
