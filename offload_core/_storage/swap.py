@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +41,8 @@ class _Drive:
             logger.warning("%s is in RAM (tmpfs), so swapping there saves no memory. Use a disk.", folder)
 
     def grow(self, nbytes: int) -> None:
-        free_bytes = shutil.disk_usage(self.folder).free
+        disk = os.fstatvfs(self.file.fileno())  # the folder looks empty, and may have been removed
+        free_bytes = disk.f_bavail * disk.f_frsize
         # Asking anyway would fill the disk, for everyone, before it failed.
         if nbytes > free_bytes:
             raise self._too_small(nbytes, f"only {format_size(free_bytes)} is free")
