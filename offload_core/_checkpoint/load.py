@@ -191,9 +191,9 @@ def _refusing(folder: Path) -> Iterator[None]:
 def _forget_interrupted_steps(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
     """An optimizer that this one replaces may live on, in a traceback, and must not block later saves."""
     loaded = _parameters_of(optimizer)
-    for other in list(pager.open_steps):
+    for other in list(pager.passes.open_steps):
         if isinstance(other, torch.optim.Optimizer) and _parameters_of(other) <= loaded:
-            del pager.open_steps[other]
+            del pager.passes.open_steps[other]
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> set[torch.Tensor]:

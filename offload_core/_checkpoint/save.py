@@ -72,7 +72,7 @@ def _encode(
     pager: Pager, model: nn.Module, optimizer: Optimizer | None, extra: Any, content: dict[str, Any]
 ) -> dict[str, Encoder]:
     """Fill `content` for the manifest, and return the encoders, which hold the tensors."""
-    pager.check_whole()
+    pager.passes.check_whole()
     half_loaded.check_whole(model, innermost(optimizer) if isinstance(optimizer, Optimizer) else None)
     with contextlib.suppress(StorageError):  # a save is the way off a drive that can no longer be written
         pager.finish_pending()

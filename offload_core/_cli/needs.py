@@ -3,13 +3,16 @@
 The rules for traffic and for the heap's waste are fitted to runs. benchmarks/plan_check.py checks them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
+from offload_core._paging.block import choose_page_bytes
 from offload_core._process import heap_slack_bytes
 from offload_core._sizes import KIB, MIB
 from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
@@ -21,6 +24,10 @@ _RUNTIME_BYTES = 30 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
 _FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used too
+# As in _ranks, which keeps them on objects that need a process group.
+_GATHERS_AHEAD, _MAX_AHEAD_BYTES = 8, 1024 * MIB
+_MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
+_MAX_MATRIX_TILE_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +45,48 @@ def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> in
     return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
 
 
+class Transit:
+    """The plain memory that weights and gradients take on their way between ranks, on the side that computes."""
+
+    def __init__(self, model: Any, job: Planning, cache_bytes: int, *, is_on_host: bool) -> None:
+        self._cache_bytes, self._ranks, self._is_on_host = cache_bytes, job.ranks, is_on_host
+        shared = _paged_weights(model) if job.ranks > 1 else []
+        self._gathered = [self._piece(weight.nbytes) for weight in shared if job.partition_weights]
+        self._averaged_bytes = Footprint.of(shared).trained
+        self.bytes_per_batch = self._averaged_bytes + 2 * sum(w.nbytes for w in shared) * job.partition_weights
+
+    def gathering(self, weight_bytes: int) -> int:
+        """While an op uses a weight: that, those asked for ahead, and gloo's own copy of the one on its way."""
+        if not self._gathered or weight_bytes < _MIN_PAGED_BYTES:
+            return 0
+        piece = self._piece(weight_bytes)
+        ahead = _GATHERS_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
+        room = min(self._cache_bytes * 3 // 4, _MAX_AHEAD_BYTES)
+        return max(piece, min(piece + ahead, room)) + piece * self._is_on_host
+
+    def averaging(self, gradient_bytes: int) -> int:
+        """While a gradient is sent: the chunks that wait, the newest, what comes in for one, and its sum."""
+        if not self._averaged_bytes or gradient_bytes < _MIN_PAGED_BYTES:
+            return 0
+        limit = min(max(1 << (self._cache_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+        chunk = min(gradient_bytes, limit)
+        # The courier keeps up with the backward pass, so only the chunks of one gradient queue.
+        waiting = min(max(self._cache_bytes // 4, chunk) + chunk, gradient_bytes)
+        return waiting + chunk + chunk // self._ranks
+
+    def _piece(self, nbytes: int) -> int:
+        """A weight that exceeds the cache is used in tiles."""
+        return nbytes if nbytes <= self._cache_bytes else min(self._cache_bytes // 8, _MAX_MATRIX_TILE_BYTES)
+
+
 def process_bytes(
-    imported_bytes: int, config: Any, activation_bytes: int, gradient_bytes: int, budget_bytes: int
+    imported_bytes: int,
+    config: Any,
+    *,
+    activation_bytes: int,
+    gradient_bytes: int,
+    transit_bytes: int,
+    cache_bytes: int,
 ) -> int:
     """What the process holds besides tensors."""
     tokenizer = _TOKENIZER_BYTES_PER_WORD * int(getattr(config.get_text_config(), "vocab_size", 0))
@@ -47,7 +94,10 @@ def process_bytes(
         min(int(_ACTIVATION_WASTE * activation_bytes), _MAX_ACTIVATION_WASTE_BYTES),
         min(gradient_bytes, _MAX_GRADIENT_WASTE_BYTES),
     )
-    waste += min(max(heap_slack_bytes(budget_bytes) - _FITTED_SLACK_BYTES, 0) // 2, gradient_bytes)
+    slack = heap_slack_bytes(cache_bytes)
+    waste += min(max(slack - _FITTED_SLACK_BYTES, 0) // 2, gradient_bytes)
+    # Buffers in transit are made on one thread and freed on another, and fill all the slack that there is.
+    waste = max(waste, min(slack, transit_bytes))
     return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
 
 
@@ -57,7 +107,7 @@ def estimate(
     """`device_bytes` is 0 if the host computes."""
     batches, weight_ranks = job.recipe.accumulate, job.ranks if job.partition_weights else 1
     host_cache = cache_bytes(job, host_bytes, computes_there=not device_bytes)
-    paged = [weight for weight in model.parameters() if weight.nbytes >= _MIN_PAGED_BYTES]
+    paged = _paged_weights(model)
     whole = Footprint.of(paged)
     weights, gradients = whole.weights // weight_ranks, whole.trained // job.ranks
     optimizer = whole.optimizer // job.ranks
@@ -80,6 +130,8 @@ def estimate(
         # Only a gradient can be dropped before it is written. The rest is written even if it stays cached.
         gradients_lost = max(1 - kept * (2 if batches == 1 else 1), 0)
         written = whole.trained // weight_ranks + optimizer + batches * (gradients * gradients_lost + spare)
+        if job.ranks > weight_ranks:
+            written += _written_twice(paged, job.ranks, host_cache)
         passes = batches * (2 * (weights - looked_up) + gradients + spare)
         updates = optimizer + (looked_up or table.nbytes // job.ranks) * table.requires_grad
         read = (passes + updates + gradients * (batches > 1)) * (1 - kept)
@@ -90,13 +142,37 @@ def estimate(
         in_cache = min(in_cache_bytes(host_cache), never_whole_bytes(host_cache))
         unwritten = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
 
+    swap = state + unwritten - in_place // weight_ranks
+    if job.ranks > 1 and batches == 1 and spare and table is head:
+        swap -= table.nbytes // job.ranks  # this rank's share comes after the two parts have been added up
+    if weight_ranks > 1:
+        # Every rank converts the weights before it gives them away, and rank 0 gathers the result to save it.
+        loading = sum(w.nbytes for w in paged if w.dtype != saved_dtype or w.dim() >= 3)
+        saving = weights + optimizer + whole.trained - in_place // weight_ranks
+        swap = max(swap, loading, saving)
+
     reserves_swap = state > host_cache or job.resources.nvme_path is not None
     everything = Footprint.of(model.parameters()).training_state + sum(b.nbytes for b in model.buffers())
     return Needs(
-        swap_bytes=state + unwritten - in_place // weight_ranks if reserves_swap else 0,
+        swap_bytes=swap if reserves_swap else 0,
         bytes_written_per_step=round(written),
         bytes_read_per_step=round(read),
-        host_cache_bytes=min(host_cache, state) + min(host_bytes - host_cache, whole.weights),
-        device_cache_bytes=min(device_bytes, whole.weights + whole.trained),
+        host_cache_bytes=min(host_cache, state),
+        device_cache_bytes=min(cache_bytes(job, device_bytes, computes_there=True), weights + gradients),
         unpaged_bytes=everything - whole.training_state,
     )
+
+
+def _paged_weights(model: Any) -> list[torch.Tensor]:
+    return [weight for weight in model.parameters() if weight.nbytes >= _MIN_PAGED_BYTES]
+
+
+def _written_twice(weights: Sequence[torch.Tensor], ranks: int, cache_bytes: int) -> int:
+    """An update is cut at a whole weight's pages. Where a share of its state has others, two tiles write each."""
+    total = 0
+    for weight in weights:
+        page, state_page = (choose_page_bytes(shape, 4, cache_bytes) for shape in (weight.shape, [1]))
+        if page != state_page:
+            share = 4 * weight.numel() // ranks
+            total += Footprint.of([weight]).optimizer // ranks * (share - share % state_page) // share
+    return total

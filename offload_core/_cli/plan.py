@@ -78,12 +78,19 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     space = needs.estimate(model, job, saved_dtype, host_budget, device_budget)
     host_cache = needs.cache_bytes(job, host_budget, computes_there=is_on_host)
     is_short_of_cache = is_on_host and space.bytes_read_per_step > 0
-    work = rehearse(model, job.recipe, host_cache, is_short_of_cache=is_short_of_cache)
+    computing_cache = needs.cache_bytes(job, device_budget or host_budget, computes_there=True)
+    transit = needs.Transit(model, job, computing_cache, is_on_host=is_on_host)
+    work = rehearse(model, job.recipe, host_cache, transit, is_short_of_cache=is_short_of_cache)
 
-    computing_bytes = work.peak_bytes + space.unpaged_bytes
+    computing_bytes = work.peak_bytes + work.transit_bytes + space.unpaged_bytes
     # This process has imported what a run would, and holds no tensor yet.
     process_bytes = needs.process_bytes(
-        sum(resident()), config, work.peak_bytes * is_on_host, footprint.trained * is_on_host, host_budget
+        sum(resident()),
+        config,
+        activation_bytes=work.peak_bytes * is_on_host,
+        gradient_bytes=footprint.trained * is_on_host,
+        transit_bytes=transit.bytes_per_batch * is_on_host,
+        cache_bytes=host_cache,
     )
     flops, traffic = (
         work.flops * job.recipe.accumulate,

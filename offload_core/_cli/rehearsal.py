@@ -10,6 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from offload_core._cli.display import without_logging
 from offload_core._cli.jobs import Recipe
+from offload_core._cli.needs import Transit
 from offload_core._cli.training import next_token_loss
 from offload_core._tensor import large
 from offload_core._torch_private import FakeTensorMode, TorchDispatchMode
@@ -22,33 +23,35 @@ class Work(NamedTuple):
 
     peak_bytes: int  # activations, and gradients that are not paged yet
     flops: int
+    transit_bytes: int  # by how much weights and gradients on their way between ranks raise that peak
 
 
-def rehearse(model: Any, recipe: Recipe, host_bytes: int, *, is_short_of_cache: bool) -> Work:
+def rehearse(model: Any, recipe: Recipe, host_bytes: int, transit: Transit, *, is_short_of_cache: bool) -> Work:
     """`model` is on the meta device, and is of no further use."""
     try:
         # torch logs a traceback for an op that fails, before it raises.
         with without_logging(), FakeTensorMode(allow_non_fake_inputs=True):
             _make_fake(model)
             tokens = torch.zeros(recipe.batch_size, recipe.sequence_length, dtype=torch.long)
-            with _Counter(model, host_bytes, is_short_of_cache) as counter:
+            with _Counter(model, host_bytes, transit, is_short_of_cache) as counter:
                 next_token_loss(model.train(), tokens, tokens).backward()
     except Exception as error:  # a model's code may need values, and can fail in any way without them
         logger.warning(
             "This model cannot run without its weights (%s), so its activations and time are a rule of thumb.",
             type(error).__name__,
         )
-        return _rule_of_thumb(model, recipe)
-    return Work(counter.peak_bytes, counter.flops)
+        return _rule_of_thumb(model, recipe, transit)
+    return Work(counter.peak_bytes, counter.flops, max(counter.peak_with_transit - counter.peak_bytes, 0))
 
 
-def _rule_of_thumb(model: Any, recipe: Recipe) -> Work:
+def _rule_of_thumb(model: Any, recipe: Recipe, transit: Transit) -> Work:
     """Each matrix keeps its input and its output for the backward pass, which costs two forward passes."""
     tokens = recipe.batch_size * recipe.sequence_length
     matrices = [weight for weight in model.parameters() if weight.dim() >= 2]
     return Work(
         peak_bytes=tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices),
         flops=6 * tokens * sum(weight.numel() for weight in matrices),
+        transit_bytes=max(max(transit.gathering(w.nbytes), transit.averaging(w.nbytes)) for w in matrices),
     )
 
 
@@ -61,17 +64,20 @@ def _make_fake(model: nn.Module) -> None:
                 fake = torch.empty(tensor.shape, dtype=tensor.dtype)
                 if isinstance(tensor, nn.Parameter):
                     fake = nn.Parameter(fake, tensor.requires_grad)
-                if fake.requires_grad:
-                    fake.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
                 fakes[tensor] = fake
             setattr(module, name, fakes[tensor])
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, model: nn.Module, host_bytes: int, is_short_of_cache: bool) -> None:
+    def __init__(self, model: nn.Module, host_bytes: int, transit: Transit, is_short_of_cache: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.flops = self.peak_bytes = self._live_bytes = 0
-        self._known = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
+        self.flops = self.peak_bytes = self.peak_with_transit = self._live_bytes = 0
+        self._transit = transit
+        self._weights = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
+        self._known = self._weights.copy()
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(self._take_gradient)
         self._never_whole_bytes = large.never_whole_bytes(host_bytes)
         self._in_cache_bytes = large.in_cache_bytes(host_bytes) if is_short_of_cache else 0
         self._large_shapes = {
@@ -99,7 +105,17 @@ class _Counter(TorchDispatchMode):
                 if not self._takes_no_memory(name, tensor):
                     self._add(storage.nbytes())
                     weakref.finalize(storage, self._add, -storage.nbytes())
+        for tensor in () if op.is_view or op.namespace != "aten" else args:
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() in self._weights:
+                self._note_transit(self._transit.gathering(tensor.nbytes))
         return result
+
+    def _take_gradient(self, weight: torch.Tensor) -> None:
+        self._note_transit(self._transit.averaging(weight.nbytes))
+        weight.grad = None
+
+    def _note_transit(self, nbytes: int) -> None:
+        self.peak_with_transit = max(self.peak_with_transit, self._live_bytes + nbytes)
 
     def _add(self, nbytes: int) -> None:
         self._live_bytes += nbytes

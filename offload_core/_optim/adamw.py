@@ -127,7 +127,7 @@ class AdamW(torch.optim.Optimizer):
                         work.finish()
                 # The step is whole: what is left of it will be done, whatever happens next.
                 for work in remaining:
-                    work.pager.open_steps.pop(self, None)
+                    work.pager.passes.open_steps.pop(self, None)
             # Under memory pressure each update waits for its weight's next use: the weight is then read
             # once for both, and the disk works while the forward pass computes.
             for work in remaining:

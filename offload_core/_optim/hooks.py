@@ -26,13 +26,13 @@ def watch_optimizers(pager: Pager, check: Callable[[], None] | None) -> Callable
                 check()
             _open_step(pager, optimizer)
             _claim_state(pager, optimizer)
-            pager.begin_pass(("step", id(optimizer)))
+            pager.passes.begin(("step", id(optimizer)))
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
-            pager.open_steps.pop(optimizer, None)
+            pager.passes.open_steps.pop(optimizer, None)
             _claim_state(pager, optimizer)
-            pager.end_pass(("step", id(optimizer)))
+            pager.passes.end(("step", id(optimizer)))
 
     handles = [
         register_optimizer_step_pre_hook(untraced(before_step)),
@@ -55,7 +55,7 @@ def _paged_parameters(pager: Pager, optimizer: torch.optim.Optimizer) -> Iterato
 
 def _open_step(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
     """A step that raises never reaches `after_step`, and is found here, at the next one."""
-    has_changed_anything = pager.open_steps.pop(optimizer, None)
+    has_changed_anything = pager.passes.open_steps.pop(optimizer, None)
     if has_changed_anything is not None and has_changed_anything() and not _is_inside_own_step(optimizer):
         raise OffloadError(
             "This optimizer's last step was interrupted after it had updated some weights and not others. "
@@ -63,7 +63,7 @@ def _open_step(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
         )
     reference, state, before = weakref.ref(optimizer), optimizer.state, _versions(optimizer)
     # Loading a state dict replaces `state`, and is a recovery.
-    pager.open_steps[optimizer] = lambda: (
+    pager.passes.open_steps[optimizer] = lambda: (
         (alive := reference()) is not None and alive.state is state and _versions(alive) != before
     )
 

@@ -17,6 +17,7 @@ from offload_core._paging.host import HostCache
 from offload_core._paging.order import Order, side_purpose
 from offload_core._paging.prefetch import Prefetcher
 from offload_core._paging.stats import Stats
+from offload_core._paging.timeline import Timeline
 from offload_core._sizes import format_size
 from offload_core._storage.swap import SwapSpace
 
@@ -30,6 +31,7 @@ class Caches:
         self,
         accelerator: Accelerator,
         swap: SwapSpace,
+        timeline: Timeline,
         host_bytes: int,
         device_bytes: int,
         io: Mapping[str, int],
@@ -48,7 +50,7 @@ class Caches:
                 f"The aio_handle() of accelerator {accelerator.name!r} has no `queue`, which the engine does its "
                 "I/O through. Derive the handle from aio_kernels.aio_handle."
             )
-        self.disk = Disk(self._io_handle.queue, swap, self.stats, checksums=checksums)
+        self.disk = Disk(self._io_handle.queue, swap, self.stats, timeline, checksums=checksums)
         arena = Arena(host_bytes, accelerator.pinned_empty)
         self.host = HostCache(arena, self.disk, self.order, self.stats)
         self.device: DeviceCache | None = None

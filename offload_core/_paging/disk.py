@@ -20,10 +20,12 @@ _WEIGHT_GRANULE_BYTES = 8 * KIB
 
 
 class Disk:
-    def __init__(self, queue: IoQueue, swap: SwapSpace, stats: Stats, *, checksums: bool) -> None:
+    def __init__(
+        self, queue: IoQueue, swap: SwapSpace, stats: Stats, timeline: Timeline, *, checksums: bool
+    ) -> None:
         self.swap = swap
         self.travelling: dict[Page, None] = {}
-        self.timeline = Timeline()
+        self._timeline = timeline
         self._queue = queue
         self._stats = stats
         self._takes_checksums = checksums
@@ -37,14 +39,14 @@ class Disk:
         file, offset = _locate(page)
         self.travelling[page] = None
         page.request = self._queue.read(file, offset, page.memory[: _read_bytes(page)], priority)
-        self.timeline.begin_transfer(page.request, "read", _read_bytes(page))
+        self._timeline.begin_transfer(page.request, "read", _read_bytes(page))
 
     def start_write(self, page: Page, priority: Priority) -> None:
         slot = self.reserve(page.block).slots[page.index]
         self._take_checksums(page)
         self.travelling[page] = None
         page.request = self._queue.write(slot.file, slot.offset, page.memory, priority)
-        self.timeline.begin_transfer(page.request, "write", page.frame_bytes)
+        self._timeline.begin_transfer(page.request, "write", page.frame_bytes)
 
     def finish(self, page: Page) -> None:
         """Wait for the page's request. If it failed, the page is as it was before it started."""
@@ -74,7 +76,7 @@ class Disk:
     def abandon(self, page: Page) -> None:
         """Cancel the page's request or, if it is too late for that, let it finish."""
         if page.request is not None and page.request.cancel():
-            self.timeline.drop_transfer(page.request)
+            self._timeline.drop_transfer(page.request)
             self._forget_request(page)
         self.finish_quietly(page)
 
@@ -96,7 +98,7 @@ class Disk:
                     first -= first % granule
                     memory = torch.empty(stop - first, dtype=torch.uint8, device="cpu")
             request = self._queue.read(file, offset + first, memory, Priority.DEMAND)
-            self.timeline.begin_transfer(request, "read", len(memory))
+            self._timeline.begin_transfer(request, "read", len(memory))
             requests.append((request, page, first, memory, target, start - page.start - first))
         for request, page, first, memory, target, skipped in requests:
             self._wait(request, page)
@@ -129,7 +131,7 @@ class Disk:
             verify(page, page.frame.buffer)
 
     def _wait(self, request: Request, page_read: Page | None) -> None:
-        began, is_late = time.perf_counter(), self.timeline.is_recording and not request.done()
+        began, is_late = time.perf_counter(), self._timeline.is_recording and not request.done()
         try:
             request.expedite()
             request.wait()
@@ -141,9 +143,9 @@ class Disk:
             ) from error
         finally:
             self._stats.stall_seconds += time.perf_counter() - began
-            self.timeline.end_transfer(request)
+            self._timeline.end_transfer(request)
             if is_late:
-                self.timeline.span("stall", f"wait for a {'write' if page_read is None else 'read'}", began)
+                self._timeline.span("stall", f"wait for a {'write' if page_read is None else 'read'}", began)
         if page_read is not None and page_read.home is Home.SOURCE:
             assert page_read.block.origin is not None
             page_read.block.origin.source.check_unchanged()

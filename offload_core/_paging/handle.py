@@ -85,4 +85,4 @@ class Handle:
 
     def __del__(self) -> None:
         # This can run in the middle of anything, so it only leaves a note.
-        self.pager.dead_blocks.append(self.block)
+        self.pager.guard.dead_blocks.append(self.block)

@@ -1,4 +1,4 @@
-"""The paging layer's face: owns the blocks, serialises access to them, and knows when it may not be used."""
+"""The paging layer's face: makes blocks, and reaches their bytes in the caches or on loan."""
 
 from __future__ import annotations
 
@@ -6,16 +6,13 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from accelerators import Accelerator
-from offload_core._errors import OffloadError, StorageError, UnsupportedError
-from offload_core._interrupts import interrupts_held
+from offload_core._errors import UnsupportedError
 from offload_core._paging.block import (
     Access,
     Block,
@@ -23,16 +20,19 @@ from offload_core._paging.block import (
     Home,
     Kind,
     Origin,
-    Page,
     Span,
     Window,
     choose_page_bytes,
 )
 from offload_core._paging.caches import Caches
+from offload_core._paging.guard import Guard
 from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.loans import Loans
-from offload_core._paging.remote import Peers, Remote
+from offload_core._paging.parking import Parking
+from offload_core._paging.passes import Passes
+from offload_core._paging.remote import Remote
 from offload_core._paging.stats import Stats
+from offload_core._paging.timeline import Timeline
 from offload_core._process import HeapTrimmer, trim_heap
 from offload_core._storage.swap import SwapSpace
 from offload_core._torch_private import storage_id
@@ -57,49 +57,45 @@ class Pager:
     def __init__(self, accelerator: Accelerator, swap: SwapSpace, settings: Settings) -> None:
         self.settings = settings
         self.device = accelerator.device
-        self.dead_blocks: deque[Block] = deque()
         self.heap = HeapTrimmer(settings.host_bytes)
+        self.timeline = Timeline()
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
-        self.peers: Peers | None = None
         self._accelerator = accelerator
         self._caches = Caches(
             accelerator,
             swap,
+            self.timeline,
             settings.host_bytes,
             settings.device_bytes,
             settings.io,
             checksums=settings.checksums,
         )
-        self.timeline = self._caches.disk.timeline
         self._loans = Loans(self._caches, self.heap)
+        self.guard = Guard(self._caches, self._loans)
+        self.passes = Passes(self.guard, self._caches, self._loans, self.timeline)
+        self._exclusive = self.guard.exclusive
+        self._parking = Parking(self._caches, self._loans)
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
-        self.lock = threading.RLock()
-        self.is_busy = False
-        self._refusal: str | None = None
-        # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
-        self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
         self._serials = itertools.count()
-        self._offloaded: dict[Page, Span] = {}
         self._tear_down = weakref.finalize(self, _tear_down, self._loans, self._caches)
         self._tear_down.atexit = False
         _open_pagers.add(self)
 
     @property
     def is_usable(self) -> bool:
-        return self._refusal is None
+        return self.guard.refusal is None
 
     @property
     def is_oversubscribed(self) -> bool:
         return self._caches.is_oversubscribed
 
     def check_usable(self) -> None:
-        if self._refusal is not None:
-            raise OffloadError(self._refusal)
+        self.guard.check_usable()
 
     def is_lent(self, block: Block) -> bool:
         with self._exclusive():
-            return block.remote is None and self._loans.storage(block) is not None
+            return self._lent_storage(block) is not None
 
     def untouched_origin(self, handle: Handle) -> Origin | None:
         """Where all of the block's bytes are in a user's file, if they still are."""
@@ -110,24 +106,17 @@ class Pager:
 
     def finish_pending(self) -> None:
         """Do all the work that was put off."""
-        with self.lock:
+        with self.guard.lock:
             handles = list(self._handles)
         for handle in handles:
-            with self.lock:  # for one at a time, so that other ranks can be served in between
+            with self.guard.lock:  # for one at a time, so that other ranks can be served in between
                 while handle.pending is not None and handle.pending.can_resolve():
                     handle.pending.resolve(handle)
 
     def settle(self) -> None:
-        self._settle_peers()
+        self.passes.settle_peers()
         with self._exclusive():
             self._caches.settle()
-
-    def check_whole(self) -> None:
-        if any(has_changed_anything() for has_changed_anything in self.open_steps.values()):
-            raise OffloadError(
-                "An optimizer step was interrupted after it had updated some weights and not others, so this "
-                "state is not one that training passed through. Load a checkpoint."
-            )
 
     def new_block(
         self,
@@ -168,8 +157,8 @@ class Pager:
                 key=old.key, nbytes=old.nbytes, page_bytes=old.page_bytes, kind=old.kind, origin=None
             )
             handle.block.remote = remote
-            self.dead_blocks.append(old)
-            self._reap()
+            self.guard.dead_blocks.append(old)
+            self.guard.free_dead_blocks()
 
     def admit(self, block: Block) -> None:
         """Before an absent block is overwritten. Any other block is admitted already."""
@@ -241,11 +230,7 @@ class Pager:
         with self._exclusive():
             self._loans.collect()
             handle = self._adopted.get(storage_id(storage))
-            if (
-                handle is not None
-                and handle.block.remote is None
-                and self._loans.storage(handle.block) is storage
-            ):
+            if handle is not None and self._lent_storage(handle.block) is storage:
                 return handle
         handle = self.new_block(storage.nbytes(), tensor.shape, tensor.itemsize, kind=kind)
         with self._exclusive():
@@ -277,60 +262,27 @@ class Pager:
             self._loans.hold_for_address(block)
             return storage
 
-    def begin_pass(self, label: Hashable) -> None:
-        """A forward pass or an optimizer step begins."""
-        self.timeline.begin_pass(label)
-        if self.peers is not None:
-            self.peers.begin_pass(label)
-        with self._exclusive():
-            self._loans.collect()
-            self._caches.mark_boundary(("begin", label), look_ahead=True)
-
-    def end_pass(self, label: Hashable) -> None:
-        """Never raises: it runs while another exception may be on its way up."""
-        self._settle_peers()
-        with contextlib.suppress(OffloadError), self._exclusive():
-            self._caches.mark_boundary(("end", label), look_ahead=False)
-            with contextlib.suppress(StorageError):
-                self._loans.collect(addresses=True)
-            self._caches.settle()
-        self.timeline.end_pass(label)
-
     def collect_loans(self) -> None:
         with self._exclusive():
             self._loans.collect()
 
     def offload(self, kinds: Collection[Kind], *, from_host: bool) -> None:
         """Give back the memory that these kinds of block hold, and remember what it held."""
-        self._settle_peers()
+        self.passes.settle_peers()
         self.finish_pending()
         with self._exclusive():
-            caches = self._caches
-            self._loans.collect(addresses=True)
-            caches.settle()
-            blocks = [block for block in caches.blocks.values() if block.kind in kinds]
-            caches.drop_mirrors(blocks)
-            if from_host:
-                resident = caches.resident_spans()
-                leaving = [span for span in resident if span.block.kind in kinds]
-                if leaving or not resident:
-                    # Pinned memory goes back by the slab, so what stays moves to fresh ones.
-                    caches.host.empty()
-                    self._offloaded.update({span.pages[0]: span for span in leaving})
-                    caches.load([span for span in resident if span.block.kind not in kinds], wait=True)
+            self._parking.park(kinds, from_host=from_host)
             self._return_to_system()
 
     def reload(self, *, wait: bool) -> None:
         with self._exclusive():
-            spans, self._offloaded = list(self._offloaded.values()), {}
-            live = [span for span in spans if span.block.pages and self._loans.storage(span.block) is None]
-            self._caches.load(live, wait=wait)
+            self._parking.bring_back(wait=wait)
 
     def stats(self) -> Stats:
-        with self.lock:
+        with self.guard.lock:
             caches = self._caches
-            if self.is_usable and not self.is_busy:
-                self._reap()
+            if self.is_usable and not self.guard.is_busy:
+                self.guard.free_dead_blocks()
                 for page in list(caches.disk.travelling):
                     caches.disk.is_idle(page)
             return dataclasses.replace(
@@ -344,44 +296,22 @@ class Pager:
     def close(self) -> None:
         if not self.is_usable:
             return
-        with self.lock:
+        with self.guard.lock:
             if not self.is_usable:
                 return
             with self._exclusive():
-                self._refusal = (
+                self.guard.refusal = (
                     "This paged tensor's engine is closed. Save or copy what you need before "
                     "engine.close(), or before the `with` block ends."
                 )
-                self._offloaded.clear()
+                self._parking.forget()
                 for handle in list(self._handles):
                     handle.pending = None
                 self._tear_down()
         self._return_to_system()
 
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        self.check_usable()  # before the lock, which a fork may have copied while it was held
-        with self.lock, interrupts_held:
-            self.check_usable()
-            if self.is_busy:
-                raise OffloadError(
-                    "A paged tensor was used in the middle of another op on this thread, probably from a "
-                    "signal handler. Set a flag there, and act on it in the training loop."
-                )
-            try:
-                self.is_busy = True
-                self._reap()
-                yield
-            except StorageError as error:
-                if self.peers is not None:
-                    self.peers.fail(str(error))
-                raise
-            finally:
-                self.is_busy = False
-
-    def _settle_peers(self) -> None:
-        if self.peers is not None:
-            self.peers.settle()
+    def _lent_storage(self, block: Block) -> torch.UntypedStorage | None:
+        return self._loans.storage(block) if block.remote is None else None
 
     def _lendable(self, handle: Handle) -> Handle:
         self.check_usable()
@@ -411,15 +341,6 @@ class Pager:
         if block.origin is None and (self.settings.reserve_always or self.is_oversubscribed):
             self._caches.disk.reserve(block)
 
-    def _reap(self) -> None:
-        while self.dead_blocks:
-            block = self.dead_blocks[0]
-            if self._caches.blocks.get(block.key) is block:
-                self._loans.forget(block)
-                self._caches.remove(block)
-            block.pages.clear()
-            self.dead_blocks.popleft()
-
     def _quiet_for_mappings(self) -> None:
         # The kernel caches a mapped file in units that can span two extents, and a write through
         # the mapping would race with a direct write to its neighbour.
@@ -444,14 +365,6 @@ class Pager:
         trim_heap()
         self.heap.reset()
 
-    def _disown(self) -> None:
-        self._tear_down.detach()
-        self.lock, self.peers = threading.RLock(), None
-        self._refusal = self._refusal or (
-            "A paged tensor was used in a forked process, such as a DataLoader worker, but its bytes "
-            "belong to the parent. Give the worker a plain copy: torch.empty(t.shape, dtype=t.dtype).copy_(t)."
-        )
-
 
 def _tear_down(loans: Loans, caches: Caches) -> None:
     loans.close()
@@ -462,7 +375,8 @@ def _after_fork_in_child() -> None:
     # Kept for good: their memory was not inherited, so freeing it could unmap something else.
     _inherited_pagers.extend(_open_pagers)
     for pager in _inherited_pagers:
-        pager._disown()
+        pager._tear_down.detach()
+        pager.guard.refuse_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -85,7 +85,7 @@ class Team(Peers):
         self.roster.on_gradient, self.site.lockstep.before_meeting = averager.on_gradient, self._catch_up
         self._averager = averager
         self._stepper = Stepper(self.site, self.roster, averager)
-        pager.peers = self
+        pager.guard.peers = self
         atexit.register(self._close_at_exit)
 
     def begin_pass(self, label: Hashable) -> None:

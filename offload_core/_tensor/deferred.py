@@ -14,6 +14,7 @@ from offload_core._interrupts import interrupts_held
 from offload_core._paging.block import Access
 from offload_core._paging.handle import Handle, Pending
 from offload_core._tensor.call import resident
+from offload_core._tensor.layout import CPU, first_byte, flat_bytes
 from offload_core._tensor.paged import PagedTensor, view_of, wrap
 from offload_core._tensor.tiles import cuts
 
@@ -40,7 +41,7 @@ class _TileWork(Pending):
 
     def resolve(self, handle: Handle) -> None:
         """If the disk fails, this raises between two tiles, and the next call goes on from there."""
-        with handle.pager.lock, torch.no_grad():
+        with handle.pager.guard.lock, torch.no_grad():
             if self._is_torn:
                 raise OffloadError(
                     "An update of this tensor failed half-way, so its values are neither the old nor the new "
@@ -121,8 +122,35 @@ class Deferred(_TileWork):
     def finish(self) -> None:
         self.resolve(self._lead)
 
+    def can_preview(self, handle: Handle) -> bool:
+        """Whether the block is one of the results, and the work can run on copies."""
+        return (
+            self.can_resolve()
+            and self.can_wait
+            and all(tensor.is_contiguous() for tensor in self._tensors)
+            and self._accesses[self._index_of(handle)] is not Access.READ
+        )
+
+    def preview(self, handle: Handle, start: int, memory: torch.Tensor) -> None:
+        """Change a copy of the block's bytes from `start` on as the work will, and leave it pending."""
+        index, lead = self._index_of(handle), self._tensors[0]
+        assert isinstance(lead, PagedTensor)
+        # The same tiles as the work's own, because a vector kernel may round its last elements differently.
+        for cut in list(cuts(lead, self._tensors, on_host=True))[self._tiles_done :]:
+            tile = cut(self._tensors[index])
+            first = first_byte(tile)
+            low, high = max(start, first), min(start + len(memory), first + tile.nbytes)
+            if low < high:
+                copies = [_copy_as_it_is(cut(tensor)) for tensor in self._tensors]
+                self._kernel(copies)
+                memory[low - start : high - start] = flat_bytes(copies[index])[low - first : high - first]
+
     def is_moot_once_overwritten(self) -> bool:
         return self._is_torn
+
+    def _index_of(self, handle: Handle) -> int:
+        """Only for work that can wait, whose operands have a handle each."""
+        return list(self._set_aside).index(handle)
 
     def _operands(self, handle: Handle) -> list[torch.Tensor]:
         return self._tensors
@@ -132,3 +160,10 @@ class Deferred(_TileWork):
             if held.pending is self:
                 held.pending = earlier
         self._set_aside, self._tensors = {}, []
+
+
+def _copy_as_it_is(tile: torch.Tensor) -> torch.Tensor:
+    assert isinstance(tile, PagedTensor)
+    copy = torch.empty(tile.shape, dtype=tile.dtype, device=CPU)
+    tile._handle.pager.read(tile._handle.block, [(first_byte(tile), flat_bytes(copy))])
+    return copy

@@ -17,7 +17,7 @@ from offload_core._errors import UnsupportedError
 from offload_core._paging.block import Kind, Origin, Window
 from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.pager import Pager
-from offload_core._tensor.layout import byte_range, flat_bytes, is_dense
+from offload_core._tensor.layout import byte_range, first_byte, flat_bytes, is_dense
 from offload_core._tensor.passes import note_use, untraced
 from offload_core._tensor.sharing import Sharing, split_of
 from offload_core._torch_private import Op
@@ -94,7 +94,7 @@ class PagedTensor(torch.Tensor):
 
     @untraced
     def data_ptr(self) -> int:
-        return _real_storage(self).data_ptr() + int(self.storage_offset()) * self.itemsize
+        return _real_storage(self).data_ptr() + first_byte(self)
 
     @untraced
     def numpy(self, *, force: bool = False) -> Any:

@@ -58,7 +58,7 @@ class _BackwardEnd:
     def __call__(self) -> None:
         pager, self.pager = self.pager, None
         if pager is not None:
-            pager.end_pass("backward")
+            pager.passes.end("backward")
 
     __del__ = __call__  # a backward pass that raises drops its callbacks instead of calling them
 
@@ -89,6 +89,6 @@ class _ForwardHook(ModuleHook):
             )
         label = ("forward", self._module_id, torch.is_grad_enabled())
         if self._begins:
-            pager.begin_pass(label)
+            pager.passes.begin(label)
         else:
-            pager.end_pass(label)
+            pager.passes.end(label)

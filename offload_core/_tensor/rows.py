@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
-from offload_core._tensor.layout import CPU
+from offload_core._tensor.layout import CPU, first_byte
 from offload_core._tensor.paged import PagedTensor, plain_copy
 
 _MAX_MODE = 2
@@ -60,10 +60,8 @@ def _is_better_held_whole(table: PagedTensor) -> bool:
 def _read_rows(table: PagedTensor, rows: list[int]) -> torch.Tensor:
     gathered = torch.empty(len(rows), *table.shape[1:], dtype=table.dtype, device=CPU)
     memory = gathered.view(len(rows), -1).view(torch.uint8)
-    first_byte, row_bytes = int(table.storage_offset()) * table.itemsize, memory.size(1)
-    pieces = [
-        (first_byte + rows[start] * row_bytes, memory[start:stop].view(-1)) for start, stop in _runs(rows)
-    ]
+    offset, row_bytes = first_byte(table), memory.size(1)
+    pieces = [(offset + rows[start] * row_bytes, memory[start:stop].view(-1)) for start, stop in _runs(rows)]
     table._handle.bring_up_to_date()
     table._handle.pager.read(table._handle.block, pieces)
     return gathered.to(table.device)

@@ -30,11 +30,11 @@ def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     pager = next(value for value in args if isinstance(value, PagedTensor))._handle.pager
     if not pager.is_usable or pager.is_oversubscribed or pager.timeline.is_recording:
         return NOT_TAKEN
-    with pager.lock:
-        if pager.is_busy:
+    with pager.guard.lock:
+        if pager.guard.is_busy:
             return NOT_TAKEN
         try:
-            pager.is_busy = True
+            pager.guard.is_busy = True
             plain_args, stand_ins, originals = list(args), [], []
             for position, value in enumerate(args):
                 if isinstance(value, PagedTensor):
@@ -54,4 +54,4 @@ def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                     return NOT_TAKEN
             return detach_from_cache(op(*plain_args, **kwargs), stand_ins, originals)
         finally:
-            pager.is_busy = False
+            pager.guard.is_busy = False

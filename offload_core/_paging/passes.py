@@ -1,0 +1,51 @@
+"""What happens where a forward pass, a backward pass or an optimizer step begins and ends."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable
+
+from offload_core._errors import OffloadError, StorageError
+from offload_core._paging.caches import Caches
+from offload_core._paging.guard import Guard
+from offload_core._paging.loans import Loans
+from offload_core._paging.timeline import Timeline
+
+
+class Passes:
+    def __init__(self, guard: Guard, caches: Caches, loans: Loans, timeline: Timeline) -> None:
+        # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
+        self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
+        self._guard = guard
+        self._caches = caches
+        self._loans = loans
+        self._timeline = timeline
+
+    def begin(self, label: Hashable) -> None:
+        """A forward pass or an optimizer step begins."""
+        self._timeline.begin_pass(label)
+        if self._guard.peers is not None:
+            self._guard.peers.begin_pass(label)
+        with self._guard.exclusive():
+            self._loans.collect()
+            self._caches.mark_boundary(("begin", label), look_ahead=True)
+
+    def end(self, label: Hashable) -> None:
+        """Never raises: it runs while another exception may be on its way up."""
+        self.settle_peers()
+        with contextlib.suppress(OffloadError), self._guard.exclusive():
+            self._caches.mark_boundary(("end", label), look_ahead=False)
+            with contextlib.suppress(StorageError):
+                self._loans.collect(addresses=True)
+            self._caches.settle()
+        self._timeline.end_pass(label)
+
+    def settle_peers(self) -> None:
+        if self._guard.peers is not None:
+            self._guard.peers.settle()
+
+    def check_whole(self) -> None:
+        if any(has_changed_anything() for has_changed_anything in self.open_steps.values()):
+            raise OffloadError(
+                "An optimizer step was interrupted after it had updated some weights and not others, so this "
+                "state is not one that training passed through. Load a checkpoint."
+            )
