@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import offload_core
-from offload_core._paging.arena import Arena
+from tests.core.support import poison_frames
 
 # `make gpu-check` sets this to the real device.
 ACCELERATORS = os.environ.get("OFFLOAD_TEST_ACCELERATORS", "cpu,sim").split(",")
@@ -15,14 +15,7 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def poison_free_frames(monkeypatch):
-    """All ones is NaN in every float type, so anything that still looks at a freed frame shows."""
-    free = Arena.free
-
-    def poisoning_free(arena, frame):
-        frame.memory.fill_(255)
-        free(arena, frame)
-
-    monkeypatch.setattr(Arena, "free", poisoning_free)
+    poison_frames(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)

@@ -16,9 +16,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map
 
 import offload_core
-from offload_core._paging.arena import Arena
 from offload_core._tensor.paged import paged_copy
-from tests.core.support import plain
+from tests.core.support import plain, poison_frames
 
 # Their results are uninitialised memory, or depend on bytes outside the sample's own elements.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_", "as_strided")
@@ -80,8 +79,7 @@ if __name__ == "__main__":
     logging.disable()
     faulthandler.enable()
     torch.set_num_threads(1)
-    free = Arena.free
-    Arena.free = lambda arena, frame: (frame.memory.fill_(255), free(arena, frame))
+    poison_frames()
     with offload_core.Engine(
         sys.argv[1], host_memory="64KiB", min_paged_bytes=0, accelerator="cpu"
     ) as engine:

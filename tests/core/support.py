@@ -1,19 +1,28 @@
 """Plain PyTorch is the oracle: helpers that run one thing with and without an engine, and compare."""
 
 import copy
+import functools
 import json
+import random
+import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
+import offload_core
+from offload_core._paging.arena import Arena
 from offload_core._tensor.paged import PagedTensor
 
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).parents[2]
+
+# Unfused, it rounds as torch.optim.AdamW does by default.
+adamw = functools.partial(offload_core.AdamW, fused=False)
 
 
 def is_paged(tensor):
@@ -52,6 +61,17 @@ def mlp(layers=4, width=128):
     return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(128, 128)
+        self.first, self.second, self.head = (nn.Linear(128, 128, bias=False) for _ in range(3))
+        self.head.weight = self.embedding.weight
+
+    def forward(self, x):
+        return self.head(self.second(self.first(self.embedding(x.argmax(-1)))))
+
+
 def random_input(model, *shape):
     return torch.randn(*shape).to(next(model.parameters()).device)
 
@@ -75,6 +95,23 @@ def train(model, optimizer, loss_of=regression_loss, steps=3, clip=None):
     return plain({"losses": losses, **outcome(model, optimizer)})
 
 
+def noisy_loss(model):
+    """Draws from every generator."""
+    weight = next(model.parameters())
+    batch = torch.randn(8, 128).to(weight.device, weight.dtype) * (random.random() + np.random.normal())
+    return nn.functional.dropout(model(batch), 0.2).float().square().mean()
+
+
+def advance(model, optimizer, steps, scheduler=None):
+    for _ in range(steps):
+        noisy_loss(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler is not None:
+            scheduler.step()
+    return plain(outcome(model, optimizer))
+
+
 def outcome(model, optimizer):
     return {
         "weights": dict(model.state_dict()),
@@ -91,6 +128,46 @@ def assert_trains_alike(
     actual = train(offloaded, optimizer(offloaded.parameters()), loss_of, **loop)
     assert_same(actual, expected, tolerance)
     return offloaded
+
+
+def file_of(folder, part):
+    (path,) = folder.glob(f"{part}-*.safetensors")
+    return path
+
+
+def hit_rate(engine, work):
+    before = engine.stats()
+    work()
+    after = engine.stats()
+    hits = after.prefetch_hits - before.prefetch_hits
+    return hits / (hits + after.prefetch_misses - before.prefetch_misses)
+
+
+def poison_frames(assign=setattr):
+    """Fills frames as they are freed. All ones is NaN in every float type, so a late look at one shows."""
+    free = Arena.free
+
+    def poisoning_free(arena, frame):
+        frame.memory.fill_(255)
+        free(arena, frame)
+
+    assign(Arena, "free", poisoning_free)
+
+
+def sabotage(monkeypatch, owner, name, call_number, action):
+    real, calls = getattr(owner, name), iter(range(1, 1 << 30))
+
+    def sabotaged(*args, **kwargs):
+        result = real(*args, **kwargs)
+        if next(calls) == call_number:
+            action()
+        return result
+
+    monkeypatch.setattr(owner, name, sabotaged)
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
 
 
 def kernel_figure(file, name):

@@ -23,7 +23,20 @@ from offload_core._checkpoint.stream import _row_major_views
 from offload_core._checkpoint.values import Encoder, decode
 from offload_core._paging.block import Kind
 from tests.core import models
-from tests.core.support import MIB, ROOT, assert_same, is_paged, mlp, outcome, paged, plain, run_script, train
+from tests.core.support import (
+    MIB,
+    ROOT,
+    advance,
+    assert_same,
+    file_of,
+    is_paged,
+    mlp,
+    noisy_loss,
+    paged,
+    plain,
+    run_script,
+    train,
+)
 from tests.fixtures import make_checkpoint
 
 OPTIMIZERS = {
@@ -35,28 +48,6 @@ OPTIMIZERS = {
     "Adagrad": torch.optim.Adagrad,
     "Adafactor": torch.optim.Adafactor,
 }
-
-
-def noisy_loss(model):
-    """Draws from every generator."""
-    weight = next(model.parameters())
-    batch = torch.randn(8, 128).to(weight.device, weight.dtype) * (random.random() + np.random.normal())
-    return nn.functional.dropout(model(batch), 0.2).float().square().mean()
-
-
-def advance(model, optimizer, steps, scheduler=None):
-    for _ in range(steps):
-        noisy_loss(model).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if scheduler is not None:
-            scheduler.step()
-    return plain(outcome(model, optimizer))
-
-
-def file_of(folder, part):
-    (path,) = folder.glob(f"{part}-*.safetensors")
-    return path
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -88,7 +79,6 @@ def test_resuming_in_a_new_process_on_another_backend(cpu_engine, tmp_path, firs
     advance(model, optimizer, 2)
     engine.save_checkpoint(tmp_path / "c", model, optimizer)
     script = """
-        from tests.core.test_checkpoint import advance
         folder, backend = sys.argv[1:]
         engine = offload_core.Engine(folder, "2MiB", "2MiB", "4KiB", backend)
         model = engine.offload(mlp())

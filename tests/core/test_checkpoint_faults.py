@@ -16,9 +16,17 @@ import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core import CheckpointError
 from offload_core._checkpoint import load, manifest, stream
-from tests.core.support import assert_same, mlp, outcome, plain, run_script
-from tests.core.test_checkpoint import advance, file_of
-from tests.core.test_faults import press_ctrl_c, sabotage
+from tests.core.support import (
+    advance,
+    assert_same,
+    file_of,
+    mlp,
+    outcome,
+    plain,
+    press_ctrl_c,
+    run_script,
+    sabotage,
+)
 
 
 @pytest.fixture

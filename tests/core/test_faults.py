@@ -3,10 +3,8 @@
 import contextlib
 import errno
 import functools
-import gc
 import os
 import random
-import signal
 
 import pytest
 import torch
@@ -17,20 +15,19 @@ import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core._optim import update
 from tests.core.support import (
-    MIB,
+    adamw,
     assert_same,
     assert_trains_alike,
-    kernel_figure,
     mlp,
     outcome,
     paged,
     plain,
+    press_ctrl_c,
     regression_loss,
+    sabotage,
     train,
     twins,
 )
-
-adamw = functools.partial(offload_core.AdamW, fused=False)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -184,22 +181,6 @@ def test_an_edit_that_fails_half_way_is_refused_until_overwritten(cpu_engine):
     assert tensor.copy_(torch.ones(1000, 300)).sum() == 300_000
 
 
-def sabotage(monkeypatch, owner, name, call_number, action):
-    real, calls = getattr(owner, name), iter(range(1, 1 << 30))
-
-    def sabotaged(*args, **kwargs):
-        result = real(*args, **kwargs)
-        if next(calls) == call_number:
-            action()
-        return result
-
-    monkeypatch.setattr(owner, name, sabotaged)
-
-
-def press_ctrl_c():
-    signal.raise_signal(signal.SIGINT)
-
-
 def run_out_of_memory():
     raise MemoryError
 
@@ -256,29 +237,6 @@ def test_a_step_that_changed_nothing_or_is_nested_is_no_failure(cpu_engine):
         optimizer.step(lambda: 1 / 0)
     optimizer.step()
     assert_trains_alike(cpu_engine(), mlp(), optimizer=Decaying)
-
-
-def test_two_thousand_steps_are_flat(cpu_engine):
-    engine = cpu_engine("64KiB", min_paged_bytes=4096)
-    model = engine.offload(mlp(2, 64))
-    optimizer, readings = offload_core.AdamW(model.parameters()), []
-    for _ in range(4):
-        train(
-            model,
-            optimizer,
-            lambda m, step: regression_loss(m[: 1 + step % 2], step, 64),
-            steps=500,
-            clip=1e-3,
-        )
-        gc.collect()
-        held = (
-            len(os.listdir("/proc/self/fd")),
-            engine.stats().swap_bytes,
-            len(engine._pager._caches.order._uses),
-        )
-        readings.append((kernel_figure("status", "VmRSS"), held))
-    assert engine.stats().bytes_written > 20 * MIB
-    assert readings[3][1] == readings[1][1] and readings[3][0] - readings[1][0] < 2 * MIB
 
 
 @pytest.mark.parametrize("with_optimizer", [True, False])

@@ -1,4 +1,4 @@
-"""Settings, swap files, faults, and giving everything back."""
+"""Settings, swap files, and giving everything back."""
 
 import gc
 import os
@@ -175,6 +175,29 @@ def test_twenty_engines_leave_nothing_behind(tmp_path, closed):
         cycle()
     assert held_resources(tmp_path) == baseline and not baseline[2]
     assert kernel_figure("status", "VmRSS") - resident < 48 * MIB
+
+
+def test_two_thousand_steps_are_flat(cpu_engine):
+    engine = cpu_engine("64KiB", min_paged_bytes=4096)
+    model = engine.offload(mlp(2, 64))
+    optimizer, readings = offload_core.AdamW(model.parameters()), []
+    for _ in range(4):
+        train(
+            model,
+            optimizer,
+            lambda m, step: regression_loss(m[: 1 + step % 2], step, 64),
+            steps=500,
+            clip=1e-3,
+        )
+        gc.collect()
+        held = (
+            len(os.listdir("/proc/self/fd")),
+            engine.stats().swap_bytes,
+            len(engine._pager._caches.order._uses),
+        )
+        readings.append((kernel_figure("status", "VmRSS"), held))
+    assert engine.stats().bytes_written > 20 * MIB
+    assert readings[3][1] == readings[1][1] and readings[3][0] - readings[1][0] < 2 * MIB
 
 
 def test_paged_tensors_keep_their_engine_alive(tmp_path):

@@ -13,6 +13,7 @@ from tests.core.support import (
     MIB,
     assert_same,
     assert_trains_alike,
+    hit_rate,
     kernel_figure,
     mlp,
     outcome,
@@ -36,14 +37,6 @@ class Skipping(nn.Module):
                 raise ZeroDivisionError
             x = x if index in skipped else layer(x)
         return x
-
-
-def hit_rate(engine, work):
-    before = engine.stats()
-    work()
-    after = engine.stats()
-    hits = after.prefetch_hits - before.prefetch_hits
-    return hits / (hits + after.prefetch_misses - before.prefetch_misses)
 
 
 def assert_settled(engine):

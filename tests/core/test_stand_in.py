@@ -15,6 +15,7 @@ from torch import nn
 
 import offload_core
 from tests.core.support import (
+    Tied,
     assert_same,
     assert_trains_alike,
     is_paged,
@@ -414,17 +415,6 @@ def test_init_gives_the_values_of_plain_construction(any_engine):
     assert engine.stats().bytes_written > 0 and not is_paged(nn.Linear(128, 128).weight)
     assert {parameter.device for parameter in model.parameters()} == {engine.device}
     assert_same(model.state_dict(), reference.state_dict())
-
-
-class Tied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(128, 128)
-        self.first, self.second, self.head = (nn.Linear(128, 128, bias=False) for _ in range(3))
-        self.head.weight = self.embedding.weight
-
-    def forward(self, x):
-        return self.head(self.second(self.first(self.embedding(x.argmax(-1)))))
 
 
 def test_ties_are_stored_once_and_their_gradients_summed(any_engine):

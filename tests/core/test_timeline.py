@@ -6,7 +6,7 @@ import pytest
 
 import offload_core
 from offload_core._sizes import format_size
-from tests.core.support import assert_same, mlp, train, twins
+from tests.core.support import adamw, assert_same, mlp, train, twins
 
 
 def test_the_timeline_accounts_for_all_traffic_and_changes_no_number(any_engine, tmp_path):
@@ -15,10 +15,10 @@ def test_the_timeline_accounts_for_all_traffic_and_changes_no_number(any_engine,
     engine.release()
     before = engine.stats()
     with engine.timeline(tmp_path / "trace.json"):
-        result = train(model, offload_core.AdamW(model.parameters(), fused=False))
+        result = train(model, adamw(model.parameters()))
         engine.release()
     after = engine.stats()
-    assert_same(result, train(reference, offload_core.AdamW(reference.parameters(), fused=False)))
+    assert_same(result, train(reference, adamw(reference.parameters())))
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     begun = {event["id"]: event for event in events if event["ph"] == "b"}

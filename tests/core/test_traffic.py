@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import offload_core
 from tests.core.support import (
+    Tied,
+    adamw,
     assert_same,
     kernel_figure,
     mlp,
@@ -19,9 +21,7 @@ from tests.core.support import (
     train,
     twins,
 )
-from tests.core.test_stand_in import Tied
 
-adamw = functools.partial(offload_core.AdamW, fused=False)
 early = functools.partial(adamw, step_in_backward=True)
 
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import offload_core
 from tests.core.support import (
+    adamw,
     assert_same,
     assert_trains_alike,
     is_paged,
@@ -109,9 +110,7 @@ def test_adamw_on_awkward_layouts(cpu_engine):
     assert_same(model.state_dict(), reference.state_dict(), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "optimizer_class", [torch.optim.AdamW, functools.partial(offload_core.AdamW, fused=False)]
-)
+@pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, adamw])
 def test_groups_frozen_layer_schedule_accumulation_and_clipping(any_engine, optimizer_class):
     results = []
     for model, build in zip(twins(any_engine(), mlp()), (torch.optim.AdamW, optimizer_class), strict=True):
@@ -140,7 +139,7 @@ def test_an_idle_branch_skips_its_step(any_engine):
         return regression_loss(model[:1] if step == 1 else model, step)
 
     reference, model = twins(any_engine(), mlp(2))
-    actual = train(model, offload_core.AdamW(model.parameters(), fused=False), loss_of)
+    actual = train(model, adamw(model.parameters()), loss_of)
     assert_same(actual, train(reference, torch.optim.AdamW(reference.parameters()), loss_of))
     assert [state["step"] for state in actual["state"].values()] == [3, 3, 2, 2]
 

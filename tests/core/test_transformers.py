@@ -10,8 +10,7 @@ from torch import nn
 
 import offload_core
 from tests.core.models import FAMILIES, VOCABULARY, build, greedy, model_loss
-from tests.core.support import assert_same, assert_trains_alike, is_paged, plain, train, twins
-from tests.core.test_prefetch import hit_rate
+from tests.core.support import assert_same, assert_trains_alike, hit_rate, is_paged, plain, train, twins
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])

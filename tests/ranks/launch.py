@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import offload_core
-from offload_core._paging.arena import Arena
 from offload_core._ranks import agenda
+from tests.core.support import poison_frames
 
 DEADLINE_SECONDS = 120
 # Forking from a process that has done the imports makes a rank cost a fraction of a second.
@@ -98,7 +98,7 @@ def _run(rank, module, name, arguments, scratch):
         torch.set_num_threads(1)
         torch.manual_seed(0)
         agenda.STUCK_SECONDS, agenda.PATIENCE_SECONDS = 1.5, 1.0
-        _poison_free_frames()
+        poison_frames()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group(
             "gloo",
@@ -111,13 +111,3 @@ def _run(rank, module, name, arguments, scratch):
         torch.save(body(rank, **arguments), scratch / f"{rank.number}.result")
     except BaseException:
         (scratch / f"{rank.number}.error").write_text(f"Rank {rank.number}: {traceback.format_exc()}")
-
-
-def _poison_free_frames():
-    free = Arena.free
-
-    def poisoning_free(arena, frame):
-        frame.memory.fill_(255)
-        free(arena, frame)
-
-    Arena.free = poisoning_free
