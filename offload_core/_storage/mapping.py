@@ -1,5 +1,6 @@
 """Memory mappings of swap extents, for code that needs an address rather than a tensor."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -75,15 +76,16 @@ class MappingTrimmer:
             thread.join()
 
     def _run(self) -> None:
-        baseline = resident().file_bytes
+        baseline = 0
         while not self._closed.wait(_POLL_SECONDS):
             with self._lock:
                 if not self._watched:
                     self._thread = None
                     return
-                if resident().file_bytes > baseline + _RESIDENT_SLACK_BYTES:
-                    self._trim()
-                    baseline = resident().file_bytes
+                with contextlib.suppress(OSError):  # the process may be out of descriptors for a while
+                    if resident().file_bytes > baseline + _RESIDENT_SLACK_BYTES:
+                        self._trim()
+                        baseline = resident().file_bytes
 
     def _trim(self) -> None:
         for mapping in list(self._watched):
