@@ -81,7 +81,7 @@ def disk_seconds_per_byte(folder):
             yield (time.perf_counter() - began) / memory.nbytes
 
 
-def measure(workload, folder, peer_python, rounds):
+def measure(workload, folder, peer_python, rounds, rest):
     """For each system, its replies; and the disk's rate in each round."""
     systems = {
         "pytorch": {},
@@ -113,6 +113,7 @@ def measure(workload, folder, peer_python, rounds):
                     log.seek(0)
                     raise SystemExit(f"{name} failed:\n{log.read()[-3000:]}")
                 replies[name].append(json.loads(reply))
+                time.sleep(rest * replies[name][-1]["written"] / 1e9)
             disk_costs.append(next(disk))
     return replies, statistics.median(disk_costs)
 
@@ -166,13 +167,21 @@ def main():
         "--peer-python", help="an environment with peer-requirements.txt; without it, no peers"
     )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--rest",
+        type=float,
+        default=0,
+        help="seconds to wait for each GB that a step wrote, on a disk that slows once its write cache is full",
+    )
     parser.add_argument("--only", action="append", choices=WORKLOADS)
     parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
     options, summaries, disagreeing = parser.parse_args(), {}, []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for title in options.only or WORKLOADS:
             workload = WORKLOADS[title]
-            measured = measure(workload, Path(folder).resolve(), options.peer_python, options.rounds)
+            measured = measure(
+                workload, Path(folder).resolve(), options.peer_python, options.rounds, options.rest
+            )
             summaries[title] = summarise(workload, *measured)
             show(title, summaries[title])
             # In bf16 we keep fp32 masters and PyTorch does not, so their losses drift apart.
