@@ -2,7 +2,8 @@
 
     python -m benchmarks.plan_check --folder /mnt/nvme
 
-It prints a Markdown table, and exits with 1 if a size other than the reads is off by more than 10 %.
+It prints a Markdown table, and exits with 1 if a size other than the reads is off by more than 10 %. A case with
+`--ranks` runs under torchrun.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 
 # No torch here: a child's peak memory starts from its parent's.
 COMMAND = [sys.executable, "-m", "offload_core"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
 MIB = 1 << 20
 TOLERANCE = 0.1
 # Less than this is the file system's own bookkeeping.
@@ -32,6 +34,14 @@ CASES = (
     "openai-community/gpt2 --host-memory 192MiB --dtype bfloat16 --lora-rank 16",
     "openai-community/gpt2 --host-memory 128MiB --lora-rank 8",
     "openai-community/gpt2 --host-memory 256MiB --batch-size 4 --activation-checkpointing",
+    "distilbert/distilgpt2 --host-memory 768MiB --sequence-length 32",
+    "distilbert/distilgpt2 --host-memory 1GiB --sequence-length 32",
+    "distilbert/distilgpt2 --host-memory 1152MiB --sequence-length 32",
+    "distilbert/distilgpt2 --ranks 2 --host-memory 512MiB --sequence-length 32",
+    "distilbert/distilgpt2 --ranks 2 --host-memory 2GiB --sequence-length 32",
+    "distilbert/distilgpt2 --ranks 2 --host-memory 128MiB --sequence-length 32 --whole-weights",
+    "distilbert/distilgpt2 --ranks 2 --host-memory 512MiB --sequence-length 32 --whole-weights --accumulate 2",
+    "distilbert/distilgpt2 --ranks 2 --host-memory 128MiB --sequence-length 32 --lora-rank 8 --accumulate 2",
 )
 SIZES = {
     "ram_bytes": "Peak RAM",
@@ -44,26 +54,35 @@ SIZES = {
 
 
 def measure(options, folder):
+    """With several ranks, each figure is that of the rank that needs most."""
     swap, output, last = folder / "swap", folder / "output", WARM_STEPS + MEASURED_STEPS + 1
-    command = [*COMMAND, "finetune", *options, "--json", "--nvme-path", swap, "--output", output]
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--ranks", type=int, default=1)
+    known, options = parser.parse_known_args(options)
+    launcher = COMMAND if known.ranks == 1 else [*TORCHRUN, str(known.ranks), *COMMAND[1:]]
+    command = [*launcher, "finetune", *options, "--json", "--nvme-path", swap, "--output", output]
     command += ["--steps", str(last), "--save-every", str(last)]
     counters, seconds, swap_bytes = {}, {}, 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        proc = Path("/proc", str(process.pid))
+        launched = Path("/proc", str(process.pid))
         for event in map(json.loads, process.stdout):
             if event["event"] == "step" and event["step"] < last:
-                counters[event["step"]] = dict(map(str.split, (proc / "io").read_text().splitlines()))
+                ranks = [launched] if known.ranks == 1 else children(launched)
+                counters[event["step"]] = {rank: io_counters(rank) for rank in ranks}
                 seconds[event["step"]] = event["seconds"]
-                swap_bytes = max(swap_bytes, allocated_bytes(proc, swap))
+                swap_bytes = max(swap_bytes, *(allocated_bytes(rank, swap) for rank in ranks))
+            elif event["event"] == "done":  # saving may grow the file, which is gone before we could look
+                swap_bytes = max(swap_bytes, event["swap_bytes"])
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"This failed: {shlex.join(map(str, command))}")
 
     def per_step(name):
-        return (int(counters[last - 1][name]) - int(counters[WARM_STEPS][name])) / MEASURED_STEPS
+        before, after = counters[WARM_STEPS], counters[last - 1]
+        return max(after[rank][name] - before[rank][name] for rank in after) / MEASURED_STEPS
 
     return {
-        "ram_bytes": usage.ru_maxrss * 1024,
+        "ram_bytes": usage.ru_maxrss * 1024,  # of the largest process, not their sum
         "swap_bytes": swap_bytes,
         "output_bytes": sum(file.stat().st_size for file in output.glob("*.safetensors")),
         "checkpoint_bytes": sum(file.stat().st_size for file in (output / "checkpoint").iterdir()),
@@ -71,6 +90,14 @@ def measure(options, folder):
         "bytes_read_per_step": per_step("read_bytes:"),
         "step_seconds": sum(seconds[step] for step in range(WARM_STEPS + 1, last)) / MEASURED_STEPS,
     }
+
+
+def children(proc):
+    return [proc.with_name(pid) for pid in (proc / "task" / proc.name / "children").read_text().split()]
+
+
+def io_counters(proc):
+    return {name: int(count) for name, count in map(str.split, (proc / "io").read_text().splitlines())}
 
 
 def allocated_bytes(proc, folder):
