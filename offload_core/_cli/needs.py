@@ -21,6 +21,8 @@ _MIN_PAGED_BYTES = 64 * KIB
 _TOKENIZER_BYTES_PER_WORD = 600
 # Code that only a real step touches, and the buffers of the libraries that it calls.
 _RUNTIME_BYTES = 30 * MIB
+# The process groups and the courier: threads, each with a heap whose top is never trimmed.
+_RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
 _FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used too
@@ -28,6 +30,7 @@ _FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used
 _GATHERS_AHEAD, _MAX_AHEAD_BYTES = 8, 1024 * MIB
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
 _MAX_MATRIX_TILE_BYTES = 64 * MIB
+_MAX_CLEAN_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,9 @@ class Transit:
         shared = _paged_weights(model) if job.ranks > 1 else []
         self._gathered = [self._piece(weight.nbytes) for weight in shared if job.partition_weights]
         self._averaged_bytes = Footprint.of(shared).trained
-        self.bytes_per_batch = self._averaged_bytes + 2 * sum(w.nbytes for w in shared) * job.partition_weights
+        self.bytes_per_batch = (
+            self._averaged_bytes + 2 * sum(w.nbytes for w in shared) * job.partition_weights
+        )
 
     def gathering(self, weight_bytes: int) -> int:
         """While an op uses a weight: that, those asked for ahead, and gloo's own copy of the one on its way."""
@@ -96,8 +101,8 @@ def process_bytes(
     )
     slack = heap_slack_bytes(cache_bytes)
     waste += min(max(slack - _FITTED_SLACK_BYTES, 0) // 2, gradient_bytes)
-    # Buffers in transit are made on one thread and freed on another, and fill all the slack that there is.
-    waste = max(waste, min(slack, transit_bytes))
+    if transit_bytes:  # buffers that one thread makes and another frees fill all the slack that there is
+        waste = max(waste, min(slack, transit_bytes)) + _RANK_BYTES
     return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
 
 
@@ -127,14 +132,17 @@ def estimate(
         # Room must be cleared for the largest weight that is held whole, again and again.
         largest = max((weight.nbytes for weight in paged if weight.nbytes <= host_cache), default=0)
         kept = max(host_cache - largest // weight_ranks, 0) / state
+        updated = whole.trained // weight_ranks + optimizer
+        if job.ranks == weight_ranks:
+            updated = min(updated, _written_while_short(paged, job.ranks, state - host_cache, host_cache))
         # Only a gradient can be dropped before it is written. The rest is written even if it stays cached.
-        gradients_lost = max(1 - kept * (2 if batches == 1 else 1), 0)
-        written = whole.trained // weight_ranks + optimizer + batches * (gradients * gradients_lost + spare)
-        if job.ranks > weight_ranks:
-            written += _written_twice(paged, job.ranks, host_cache)
+        written = updated + batches * (gradients * (1 - kept) + spare)
         passes = batches * (2 * (weights - looked_up) + gradients + spare)
         updates = optimizer + (looked_up or table.nbytes // job.ranks) * table.requires_grad
-        read = (passes + updates + gradients * (batches > 1)) * (1 - kept)
+        if job.ranks > weight_ranks:  # the update is a pass of its own, and not part of the next forward pass
+            written += _written_twice(paged, job.ranks, host_cache)
+            updates += gradients
+        read = (passes + updates + gradients * (batches > 1)) * (1 - host_cache / state)
 
     # One that is computed in the cache has pages of its own too, but they are gone before they are written.
     unwritten = 0
@@ -143,18 +151,16 @@ def estimate(
         unwritten = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
 
     swap = state + unwritten - in_place // weight_ranks
-    if job.ranks > 1 and batches == 1 and spare and table is head:
-        swap -= table.nbytes // job.ranks  # this rank's share comes after the two parts have been added up
     if weight_ranks > 1:
         # Every rank converts the weights before it gives them away, and rank 0 gathers the result to save it.
-        loading = sum(w.nbytes for w in paged if w.dtype != saved_dtype or w.dim() >= 3)
-        saving = weights + optimizer + whole.trained - in_place // weight_ranks
-        swap = max(swap, loading, saving)
+        converted = sum(w.nbytes for w in paged if w.dtype != saved_dtype or w.dim() >= 3)
+        swapped = whole.weights - in_place if state > host_cache else converted
+        swap = max(swap, converted, swapped // weight_ranks + optimizer + whole.trained)
 
     reserves_swap = state > host_cache or job.resources.nvme_path is not None
     everything = Footprint.of(model.parameters()).training_state + sum(b.nbytes for b in model.buffers())
     return Needs(
-        swap_bytes=swap if reserves_swap else 0,
+        swap_bytes=swap if reserves_swap else whole.trained,  # saving maps the result from the swap file
         bytes_written_per_step=round(written),
         bytes_read_per_step=round(read),
         host_cache_bytes=min(host_cache, state),
@@ -167,12 +173,26 @@ def _paged_weights(model: Any) -> list[torch.Tensor]:
     return [weight for weight in model.parameters() if weight.nbytes >= _MIN_PAGED_BYTES]
 
 
+def _written_while_short(
+    weights: Sequence[torch.Tensor], ranks: int, excess_bytes: int, cache_bytes: int
+) -> int:
+    """Each update frees a gradient. Once the rest fits, only the part of the cache that is kept clean is written."""
+    total = min(cache_bytes // 4, _MAX_CLEAN_BYTES)
+    for weight in weights:
+        if excess_bytes <= 0:
+            break
+        footprint = Footprint.of([weight])
+        total += footprint.checkpoint // ranks
+        excess_bytes -= footprint.trained // ranks
+    return total
+
+
 def _written_twice(weights: Sequence[torch.Tensor], ranks: int, cache_bytes: int) -> int:
-    """An update is cut at a whole weight's pages. Where a share of its state has others, two tiles write each."""
+    """A share of a whole weight is updated in tiles of one page. A page that two tiles share is written by each."""
     total = 0
     for weight in weights:
-        page, state_page = (choose_page_bytes(shape, 4, cache_bytes) for shape in (weight.shape, [1]))
-        if page != state_page:
-            share = 4 * weight.numel() // ranks
-            total += Footprint.of([weight]).optimizer // ranks * (share - share % state_page) // share
+        footprint, share = Footprint.of([weight]), weight.numel() // ranks
+        page, flat_page = (choose_page_bytes(shape, 4, cache_bytes) // 4 for shape in (weight.shape, [1]))
+        straddled = footprint.optimizer * (page != flat_page) + footprint.trained * (share % page != 0)
+        total += straddled * (share - share % page) // weight.numel()
     return total

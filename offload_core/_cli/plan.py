@@ -174,7 +174,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str, str]]:
         format_size(plan.training_state_bytes),
         f"{format_size(plan.weight_bytes)} of weights",
     )
-    yield "Swap space", format_size(plan.swap_bytes), each.strip()
+    yield "Swap space", format_size(plan.swap_bytes), each and f"at most{each}"
     yield "Result", format_size(plan.output_bytes), ""
     yield "Checkpoint", format_size(plan.checkpoint_bytes), "twice that while one replaces another"
     cache = f"with {format_size(plan.cache_bytes)} of cache"

@@ -13,7 +13,7 @@ from offload_core._cli.jobs import Recipe
 from offload_core._cli.needs import Transit
 from offload_core._cli.training import next_token_loss
 from offload_core._tensor import large
-from offload_core._torch_private import FakeTensorMode, TorchDispatchMode
+from offload_core._torch_private import FakeTensorMode, TorchDispatchMode, in_backward
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ class Work(NamedTuple):
     transit_bytes: int  # by how much weights and gradients on their way between ranks raise that peak
 
 
-def rehearse(model: Any, recipe: Recipe, host_bytes: int, transit: Transit, *, is_short_of_cache: bool) -> Work:
+def rehearse(
+    model: Any, recipe: Recipe, host_bytes: int, transit: Transit, *, is_short_of_cache: bool
+) -> Work:
     """`model` is on the meta device, and is of no further use."""
     try:
         # torch logs a traceback for an op that fails, before it raises.
@@ -93,6 +95,8 @@ class _Counter(TorchDispatchMode):
         if name == "_grouped_mm":
             result = _grouped_product(*args[:3])
             self.flops += 2 * args[0].numel() * result.size(-1)
+        elif name == "add" and isinstance(args[0], torch.Tensor) and self._is_plain_gradient(args[0]):
+            return args[0]  # autograd adds a tied weight's parts in place, but not under a dispatch mode
         else:
             result = op(*args, **kwargs)
             if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
@@ -105,10 +109,16 @@ class _Counter(TorchDispatchMode):
                 if not self._takes_no_memory(name, tensor):
                     self._add(storage.nbytes())
                     weakref.finalize(storage, self._add, -storage.nbytes())
-        for tensor in () if op.is_view or op.namespace != "aten" else args:
-            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() in self._weights:
-                self._note_transit(self._transit.gathering(tensor.nbytes))
+        if op.namespace == "aten" and not op.is_view:
+            for tensor in args:
+                if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() in self._weights:
+                    self._use_weight(tensor)
         return result
+
+    def _use_weight(self, weight: torch.Tensor) -> None:
+        # Unlike autograd, the engine is done with a large weight before it makes its gradient.
+        if not (in_backward() and weight.shape in self._large_shapes):
+            self._note_transit(self._transit.gathering(weight.nbytes))
 
     def _take_gradient(self, weight: torch.Tensor) -> None:
         self._note_transit(self._transit.averaging(weight.nbytes))
@@ -123,9 +133,15 @@ class _Counter(TorchDispatchMode):
 
     def _takes_no_memory(self, op_name: str, tensor: torch.Tensor) -> bool:
         """The engine writes a large gradient straight into pages, or else only its rows that are not zero."""
-        return tensor.shape in self._large_shapes and (
-            op_name != "mm" or not self._in_cache_bytes < tensor.nbytes <= self._never_whole_bytes
+        if op_name == "add" and tensor.nbytes <= self._never_whole_bytes:
+            return False  # a tied weight's sum, of which one part is in the cache
+        return tensor.shape in self._large_shapes and not (
+            op_name == "mm" and self._is_plain_gradient(tensor)
         )
+
+    def _is_plain_gradient(self, tensor: torch.Tensor) -> bool:
+        is_large = tensor.shape in self._large_shapes
+        return is_large and self._in_cache_bytes < tensor.nbytes <= self._never_whole_bytes
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -32,11 +32,13 @@ def medium(tmp_path_factory, tokenizer):
         ["--host-memory", "4MiB"],
         ["--host-memory", "8MiB", "--accumulate", 2, "--dtype", "bfloat16"],
         ["--host-memory", "4MiB", "--lora-rank", 64],
+        ["--host-memory", "36MiB"],
+        ["--host-memory", "64MiB", "--nvme-path", "."],
         ["--host-memory", "64MiB"],
     ],
 )
 def test_sizes_are_within_a_tenth_of_a_real_run(offload, medium, options):
-    options = [medium, *options, "--sequence-length", 8, "--nvme-path", ".", "--json"]
+    options = [medium, *options, "--sequence-length", 8, "--json"]
     planned = offload("plan", *options, *SPEEDS).json()
     saving = ["--steps", 4, "--save-every", 4, "--output", "out"]
     run = offload("finetune", *options, *saving, "--data", write("data.txt", NUMBERS))
@@ -86,13 +88,31 @@ def test_a_heads_gradient_that_fits_in_the_cache_takes_no_more_memory(offload):
     assert twice - once == 64 << 20
 
 
+def test_ranks_need_memory_for_what_they_gather(offload, monkeypatch):
+    config = transformers.LlamaConfig(
+        vocab_size=1 << 14, hidden_size=1024, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
+    )
+    config.save_pretrained("model")
+    monkeypatch.setattr(plan, "resident", lambda: (0, 0))
+    options = ["model", "--sequence-length", 2, "--lora-rank", 1, "--host-memory", "1GiB", "--ranks", 2]
+    partitioned, whole = (
+        offload("plan", *options, *more, *SPEEDS, "--json").json() for more in ([], ["--whole-weights"])
+    )
+    assert partitioned["cache_bytes"] == whole["cache_bytes"] // 2
+    head_bytes = 64 << 20
+    beside_cache = [each["ram_bytes"] - each["cache_bytes"] for each in (partitioned, whole)]
+    assert beside_cache[0] - beside_cache[1] > 2 * head_bytes
+
+
 def test_a_huge_model_needs_only_its_config(offload):
     transformers.MixtralConfig(num_hidden_layers=2, num_local_experts=100_000).save_pretrained("huge")
     alone, shared = (offload("plan", "huge", *SPEEDS, "--ranks", n, "--json") for n in (1, 8))
     assert not alone.stderr
     alone, shared = alone.json(), shared.json()
     assert alone["training_state_bytes"] == 16 * alone["parameters"] > 100_000 * GIB
-    assert shared["swap_bytes"] == pytest.approx(alone["swap_bytes"] / 8, rel=0.01)
+    assert shared["bytes_written_per_step"] == pytest.approx(alone["bytes_written_per_step"] / 8, rel=0.01)
+    # Rank 0 gathers the weights to save them, beside its share of them and of the two moments.
+    assert shared["swap_bytes"] == pytest.approx(alone["weight_bytes"] * (1 + 3 / 8), rel=0.01)
     assert alone["disk_seconds"] == (alone["bytes_read_per_step"] + alone["bytes_written_per_step"]) / 1e9
     assert "of swap space" in alone["shortages"][0]
 
@@ -107,7 +127,7 @@ def test_a_model_that_needs_values_gets_a_rule_of_thumb(offload, medium, monkeyp
 
 def test_a_device_takes_the_activations(offload, medium, monkeypatch):
     sim = accelerators.resolve_accelerator("sim")
-    monkeypatch.setattr(plan, "accelerator", lambda: sim)
+    monkeypatch.setattr(plan, "get_accelerator", lambda: sim)
     planned = offload("plan", medium, "--device-memory", "2MiB", *SPEEDS, "--json").json()
     assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.01)
 
