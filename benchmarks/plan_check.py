@@ -42,6 +42,8 @@ CASES = (
     "distilbert/distilgpt2 --ranks 2 --host-memory 128MiB --sequence-length 32 --whole-weights",
     "distilbert/distilgpt2 --ranks 2 --host-memory 512MiB --sequence-length 32 --whole-weights --accumulate 2",
     "distilbert/distilgpt2 --ranks 2 --host-memory 128MiB --sequence-length 32 --lora-rank 8 --accumulate 2",
+    "distilbert/distilgpt2 --ranks 2 --host-memory 384MiB --sequence-length 64 --accumulate 2",
+    "distilbert/distilgpt2 --ranks 3 --host-memory 768MiB --sequence-length 32",
 )
 SIZES = {
     "ram_bytes": "Peak RAM",
