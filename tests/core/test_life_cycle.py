@@ -108,6 +108,12 @@ def test_the_swap_file_is_one_private_nameless_and_preallocated(cpu_engine, tmp_
     assert swap_files(tmp_path / "swap")[0].st_size == status.st_size
 
 
+def test_the_swap_grows_after_its_folder_was_removed(cpu_engine, tmp_path):
+    engine = cpu_engine()
+    (tmp_path / "swap").rmdir()
+    assert_trains_alike(engine, mlp(8))
+
+
 def test_several_folders_share_every_tensor(cpu_engine, tmp_path):
     folders = [tmp_path / name for name in "abc"]
     engine, values = cpu_engine(nvme_path=folders), torch.randn(1000, 999)

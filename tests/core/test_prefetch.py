@@ -8,6 +8,8 @@ from torch import nn
 
 import offload_core
 from aio_kernels._faults import Faults, inject, paused
+from offload_core._paging.disk import Disk
+from offload_core._paging.host import HostCache
 from tests.core.support import (
     KIB,
     MIB,
@@ -49,6 +51,23 @@ def test_a_steady_loop_is_prefetched(any_engine):
     optimizer = offload_core.AdamW(model.parameters())
     train(model, optimizer, clip=1)
     assert hit_rate(engine, lambda: train(model, optimizer, clip=1)) > 0.9
+
+
+def test_a_weight_that_is_updated_in_tiles_is_not_copied_together(cpu_engine, monkeypatch):
+    # A disk that is never late, so that the count does not depend on timing.
+    monkeypatch.setattr(Disk, "is_idle", lambda disk, page: disk.finish_quietly(page) or True)
+    engine = cpu_engine("1MiB", min_paged_bytes="4KiB")
+    model = engine.offload(mlp(24))
+    optimizer, move, moved = offload_core.AdamW(model.parameters()), HostCache._move, []
+    train(model, optimizer, clip=1)
+
+    def counting_move(cache, page, frame):
+        moved.append(page.frame_bytes * (page.frame is not None))
+        move(cache, page, frame)
+
+    monkeypatch.setattr(HostCache, "_move", counting_move)
+    train(model, optimizer, clip=1)
+    assert sum(moved) < 0.5 * 3 * 24 * LAYER_BYTES
 
 
 def test_reads_are_under_way_before_their_layer_runs(cpu_engine):
