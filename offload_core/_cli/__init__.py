@@ -30,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except _UsageError as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "offload")
         problem = error.format_message().rstrip(".")  # type: ignore[attr-defined]
-        complain("error", f"{problem}. See `{command} --help`.")
+        stop = "" if problem.endswith("?") else "."
+        complain("error", f"{problem}{stop} See `{command} --help`.")
         return 2
     except Exception as error:
         if os.environ.get("OFFLOAD_TRACEBACK"):

@@ -148,7 +148,7 @@ def finetune(
         ),
     ] = 0,
     data: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(
             metavar="FILE",
             help='Plain text, or JSON Lines with "text", "messages", or "prompt" and "completion".',
@@ -166,7 +166,7 @@ def finetune(
         ),
     ] = DataFormat.AUTO,
     eval_data: Annotated[
-        Path | None,
+        list[Path] | None,
         typer.Option(
             metavar="FILE", help="Held-out data, whose loss is taken before and after.", rich_help_panel=_DATA
         ),
@@ -212,15 +212,15 @@ def finetune(
     as_json: options.Json = False,
 ) -> int:
     """Fine-tune a model, or an adapter for it, with the training state on disk."""
-    if eval_every is not None and eval_data is None:
+    if eval_every is not None and not eval_data:
         raise typer.BadParameter("--eval-every needs --eval-data")
     job = Finetuning(
         model=model,
         resources=options.read_resources(nvme_path, host_memory, device_memory, io),
         recipe=recipe,
-        data=data,
+        data=options.read_one_file(data, "--data"),
         data_format=data_format,
-        eval_data=eval_data,
+        eval_data=options.read_one_file(eval_data, "--eval-data"),
         eval_every=eval_every,
         steps=steps,
         learning_rate=learning_rate,

@@ -21,7 +21,7 @@ from offload_core._cli.resuming import Checkpoints, Position, check_settings, se
 from offload_core._cli.stopping import StopRequest
 from offload_core._cli.team import Team, assemble
 from offload_core._cli.tokens import Encoder, Example
-from offload_core._cli.training import Trainer
+from offload_core._cli.training import Trainer, check_finite
 from offload_core._process import peak_resident_bytes, resident
 from offload_core._sizes import format_size
 
@@ -58,7 +58,8 @@ def _read_inputs(job: Finetuning, team: Team, reporter: Reporter) -> _Inputs:
     models.check_recipe(config, job.recipe)
     encoder = Encoder(models.load_tokenizer(job.model, config))
     reading = job.data_format, encoder, job.recipe.sequence_length
-    reporter.announce("Checking the data.")
+    source = job.data or "with no --data, it is Python's language reference"
+    reporter.announce(f"Checking the data: {source}.")
     data = Dataset(job.data, *reading)
     held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
     settings = settings_of(job, ranks=team.size, data=data.checksum, tokenizer=encoder.checksum())
@@ -99,6 +100,8 @@ class _Run:
                 self.team.gather(None)  # torchrun ends the leader as soon as another rank exits
                 return status
             loss_after = self.trainer.evaluate(self.sample)
+            # No later step has seen what the last one did to the weights.
+            self.team.each(lambda: check_finite(position.step, loss=loss_after))
             self.reporter.announce("Saving the result.")
             self.team.leader(
                 lambda: destination.save_result(

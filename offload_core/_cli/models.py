@@ -27,6 +27,8 @@ def load_config(name: str) -> Any:
         transformers.logging.disable_progress_bar()
     if base := lora.adapter_base(name):
         raise LoadError(f"{name} is an adapter, which only `offload generate` takes. Name its model, {base}.")
+    if not name.endswith(".json"):  # `plan` needs only a config
+        _refuse_file(name)
     # Left unset, transformers would stop to ask.
     options = {"trust_remote_code": False}
     config, _ = pretrained.load_config(
@@ -82,6 +84,7 @@ def load_model(engine: Engine, name: str, dtype: str) -> Any:
 def load_tokenizer(name: str, config: Any) -> Any:
     import transformers
 
+    _refuse_file(name)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             os.path.expanduser(name), trust_remote_code=False
@@ -100,6 +103,11 @@ def load_tokenizer(name: str, config: Any) -> Any:
             "Save the model's own tokenizer beside it."
         )
     return tokenizer
+
+
+def _refuse_file(name: str) -> None:
+    if os.path.isfile(os.path.expanduser(name)):
+        raise LoadError(f"{name} is a file. MODEL is a Hugging Face name, or a folder with a config.json.")
 
 
 def context_length(config: Any) -> int | None:

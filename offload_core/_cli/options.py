@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import logging
 import math
 import re
 from collections.abc import Callable
@@ -14,6 +15,8 @@ import typer
 from offload_core._cli.jobs import Recipe, Resources
 from offload_core._errors import ConfigError
 from offload_core._sizes import parse_size
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -137,6 +140,13 @@ def _size(text: str, option: str) -> int:
         return parse_size(text, option)
     except ConfigError as error:
         raise typer.BadParameter(str(error)) from error
+
+
+def read_one_file(paths: list[Path] | None, option: str) -> Path | None:
+    """The last counts, as with any option. But --nvme-path adds up, so people expect these to."""
+    if paths and len(paths) > 1:
+        logger.warning("%s takes one file, so only %s is used. Join them to use all.", option, paths[-1])
+    return paths[-1] if paths else None
 
 
 def read_dtype(text: str, *choices: str) -> str:

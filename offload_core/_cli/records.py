@@ -47,9 +47,15 @@ def looks_like_records(path: Path) -> bool:
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
     """Each record, with the number of its line."""
     for number, line in read_lines(path):
+        # Files that were joined with `cat` have a mark at each seam.
+        text = line.strip().lstrip(_BYTE_ORDER_MARK)
+        if text.startswith("["):
+            raise ConfigError(
+                f"{path}, line {number}, starts a list, not a JSON object. Write one object on each line, "
+                "as `jq -c '.[]'` does with a list."
+            )
         try:
-            # Files that were joined with `cat` have a mark at each seam.
-            record = _record(json.loads(line.strip().lstrip(_BYTE_ORDER_MARK), strict=False))
+            record = _record(json.loads(text, strict=False))
         except (json.JSONDecodeError, RecursionError) as error:
             detail = (
                 f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
@@ -65,9 +71,7 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
 
 def _record(value: Any) -> Record:
     if not isinstance(value, dict):
-        raise ValueError(
-            "this is not a JSON object. Write one object on each line, with no list around them."
-        )
+        raise ValueError("this is not a JSON object. Write one object on each line.")
     # An exported table has every column in every row, with null for those that do not apply.
     fields = {name: field for name, field in value.items() if field is not None}
     if "messages" in fields:
@@ -76,8 +80,9 @@ def _record(value: Any) -> Record:
         return Completion(_text(fields["prompt"], "prompt"), _text(fields["completion"], "completion"))
     if "text" in fields:
         return Document(_text(fields["text"], "text"))
+    found = ", ".join(json.dumps(name) + ("" if name in fields else " (null)") for name in value)
     raise ValueError(
-        f'a record needs "text", "messages", or "prompt" and "completion", and this has {json.dumps(list(fields))}.'
+        f'a record needs "text", "messages", or "prompt" and "completion", and this has {found or "no keys"}.'
     )
 
 

@@ -49,7 +49,7 @@ class Trainer:
         loss = sum(self.team.gather(own_loss))
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM).item()
         # Or the next checkpoint would replace a good one with weights that are NaN.
-        self.team.each(lambda: _check_finite(number, loss=loss, gradient=norm))
+        self.team.each(lambda: check_finite(number, loss=loss, gradient=norm))
         self.optimizer.step()
         self.optimizer.zero_grad()
         return Step(loss, norm, sum(len(example.tokens) for example in examples))
@@ -93,7 +93,7 @@ def _count_targets(examples: Iterable[Example]) -> int:
     return sum(example.target_count for example in examples)
 
 
-def _check_finite(step: int, **values: float) -> None:
+def check_finite(step: int, **values: float) -> None:
     for what, value in values.items():
         if not math.isfinite(value):
             raise OffloadError(f"The {what} became {value} at step {step}. Try a lower --learning-rate.")

@@ -104,7 +104,10 @@ def test_text_that_cannot_be_read_is_refused(read, data, pattern):
     [
         ('{"text": "cut sh', "not JSON"),
         ("[1, 2]", "not a JSON object"),
+        ('[\n  {"text": "x"}\n]', "starts a list.*jq"),
+        ('"x"', "not a JSON object"),
         ('{"body": "x"}', 'needs "text".*"body"'),
+        ('{"text": null, "id": 1}', r'has "text" \(null\), "id"'),
         ('{"text": 5}', "must be a string"),
         ('{"text": "\\ud800"}', "not text"),
         (json.dumps({"messages": CHAT[:2]}), "no answer"),

@@ -129,6 +129,12 @@ def test_divergence_stops_the_run(offload, llama):
     assert not Path("out").exists()
 
 
+def test_weights_that_the_last_step_ruined_are_not_saved(offload, gpt2):
+    result = offload("finetune", gpt2, "--learning-rate", 1e30, "--steps", 1, "--output", "out")
+    assert result.status == 1 and re.search("loss became (nan|inf) at step 1", result.stderr)
+    assert not Path("out").exists()
+
+
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [

@@ -39,6 +39,7 @@ def test_every_command_has_help_with_an_example(offload, command):
     ("arguments", "pattern"),
     [
         (["train"], "No such command 'train'"),
+        (["docter"], r"No such command 'docter'\.( Did you mean 'doctor'\?)? See"),
         (["finetune"], "Missing argument 'MODEL'. See `offload finetune --help`"),
         (["finetune", "m", "--step", 3], "--steps"),
         (["finetune", "m", "--steps", 0], "--steps"),
@@ -66,6 +67,16 @@ def test_models_that_cannot_be_used(offload, monkeypatch, command):
         offload(*command, "other").assert_one_message("takes only causal language models")
     write("other/config.json", '{"model_type": "gpt2",')
     offload(*command, "other").assert_one_message("Cannot load a model from other")
+
+
+@pytest.mark.parametrize("command", MODEL_COMMANDS)
+def test_a_file_in_place_of_the_models_folder(offload, gpt2, command):
+    offload(*command, gpt2 / "model.safetensors").assert_one_message("is a file.*folder")
+    result = offload(*command, gpt2 / "config.json")
+    if command == ["plan"]:
+        assert result.status == 0
+    else:
+        result.assert_one_message("is a file.*folder")
 
 
 @pytest.mark.parametrize("command", MODEL_COMMANDS[1:])
@@ -158,3 +169,14 @@ def test_a_log_names_each_long_stage(offload, gpt2):
     starts = [line.split()[0] for line in result.stdout.splitlines()]
     assert starts[:7] == ["Checking", "Loading", "Fine-tuning", "Evaluating", "Held-out", "step", "Saving"]
     assert not result.stderr and "\x1b" not in result.stdout
+
+
+def test_a_log_names_the_data(offload, gpt2):
+    assert "no --data, it is Python's language reference" in offload("finetune", gpt2, "--steps", 1).stdout
+    assert "data: a.txt" in offload("finetune", gpt2, "--steps", 1, "--data", write("a.txt", NUMBERS)).stdout
+
+
+@pytest.mark.parametrize("option", ["--data", "--eval-data"])
+def test_a_second_file_is_not_dropped_in_silence(offload, gpt2, option):
+    result = offload("finetune", gpt2, "--steps", 1, option, "absent.txt", option, write("b.txt", NUMBERS))
+    assert result.status == 0 and f"warning: {option} takes one file, so only b.txt is used" in result.stderr

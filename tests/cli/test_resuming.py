@@ -59,13 +59,17 @@ def test_other_recipes_resume_exactly_under_another_budget(offload, finetune, op
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [
-        (["--data", "other.txt"], "same --data"),
         (["--sequence-length", 8], "pass --sequence-length 16"),
         (["--lora-rank", 2], "leave out --lora-rank"),
         (["--steps", 1], "has done 2"),
     ],
 )
 def test_another_run_is_not_resumed(offload, finetune, options, pattern):
-    write("other.txt", "Other text")
     assert offload(*finetune, "--steps", 2, "--save-every", 2).status == 0
     offload(*finetune, "--resume", *options).assert_one_message(pattern)
+
+
+def test_a_run_is_not_resumed_on_other_text(offload, finetune):
+    assert offload(*finetune, "--steps", 2, "--save-every", 2).status == 0
+    write("data.txt", "Other text")
+    offload(*finetune, "--resume").assert_one_message("same --data")
