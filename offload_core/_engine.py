@@ -254,18 +254,19 @@ def _io_settings(io: Mapping[str, int] | None) -> dict[str, int]:
 def swap_folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
     if nvme_path is None:
         return [_default_folder()]
-    complaint = f"nvme_path={nvme_path!r} must be a folder, or a list of folders."
     paths = nvme_path if isinstance(nvme_path, list | tuple) and nvme_path else [nvme_path]
-    return [_folder(path, complaint) for path in paths]
+    return [_folder(path, "nvme_path must be a folder, or a list of folders") for path in paths]
 
 
 def _checkpoint_folder(path: Folder) -> Path:
-    return _folder(path, f"path={path!r} must be a folder for the checkpoint.")
+    return _folder(path, "path must be a folder for the checkpoint")
 
 
-def _folder(path: object, complaint: str) -> Path:
+def _folder(path: object, rule: str) -> Path:
     if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
-        raise ConfigError(complaint)
+        # A model is a likely mistake here, and prints as many lines.
+        given = f"a {type(path).__name__}" if isinstance(path, nn.Module) else repr(path)
+        raise ConfigError(f"{rule}, not {given}.")
     return Path(os.path.expanduser(name)).absolute()
 
 

@@ -111,3 +111,12 @@ def test_generation(run_paged, tiny_model):
 def test_tensor_io(run, tmp_path):
     assert "4 of 4 tensors came back the same" in run("tensor_io.py")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_sample_in_the_readme(run, tiny_model, tmp_path):
+    (sample,) = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "sample.py").write_text(sample.replace("openai-community/gpt2", str(tiny_model)))
+    run(tmp_path / "sample.py")
+    before, after = (AutoModelForCausalLM.from_pretrained(path) for path in (tiny_model, tmp_path / "tuned"))
+    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "tuned")) == 256

@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from offload_core._errors import ConfigError
 
@@ -16,6 +17,9 @@ _ENCODING_BY_MARK = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# For bytes that are not text. surrogateescape cannot stand in for all of them in UTF-16.
+_MARK_DAMAGE = "offload_core.mark_damage"
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 def read_text(path: Path | None) -> Iterator[str]:
@@ -35,17 +39,16 @@ def read_text(path: Path | None) -> Iterator[str]:
         encoding = next(
             (name for mark, name in _ENCODING_BY_MARK.items() if start.startswith(mark)), "utf-8-sig"
         )
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with path.open(encoding=encoding, errors=_MARK_DAMAGE) as file:
             line = 1
             while text := file.read(_CHUNK_CHARACTERS) + file.readline(_CHUNK_CHARACTERS):
                 if (position := find_non_text(text)) >= 0:
                     line += text.count("\n", 0, position)
-                    problem = "has a null character" if text[position] == "\0" else "is not UTF-8"
+                    damage = "is not UTF-8" if encoding == "utf-8-sig" else "is damaged or cut short"
+                    problem = "has a null character" if text[position] == "\0" else damage
                     raise ConfigError(f"{path}, line {line}, {problem}. Save the file as UTF-8 text.")
                 line += text.count("\n")
                 yield text
-    except UnicodeError as error:
-        raise ConfigError(f"{path} is damaged or cut short ({error}). Save it again as UTF-8.") from error
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
 

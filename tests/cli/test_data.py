@@ -87,7 +87,7 @@ def test_json_can_be_read_as_text(read):
     [
         (b"fine\n" * 50_000 + "Grüße".encode("cp1252"), "line 50001"),
         ("text".encode("utf-16-le"), "line 1"),
-        ("text".encode("utf-16")[:-1], "cut short"),
+        ("more\ntext".encode("utf-16")[:-1], "line 2, is damaged or cut short"),
         (b" \n", "no text"),
         (b"a", "nothing to learn"),
     ],

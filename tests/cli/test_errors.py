@@ -64,9 +64,9 @@ def test_an_io_engine_that_the_kernel_refuses():
     in_child(body)
 
 
-@pytest.mark.parametrize("path", ["a\0b", "", [], 5])
+@pytest.mark.parametrize("path", ["a\0b", "", [], 5, torch.nn.Sequential(torch.nn.Tanh())])
 def test_a_path_that_cannot_be_a_folder(path):
-    with pytest.raises(ConfigError, match="must be a folder"):
+    with pytest.raises(ConfigError, match=r"must be a folder.*\.$"):
         Engine(path)
     with Engine(".", accelerator="cpu") as engine:
         for call in (engine.save_checkpoint, engine.load_checkpoint):
