@@ -14,6 +14,7 @@ PATIENCE_SECONDS = 2.0
 STUCK_SECONDS = 5.0
 _BATCH_BYTES = 16 * MIB
 _RANKS_NAMED = 4
+_LONE_READS_REMEMBERED = 256
 _ADVICE = (
     "All ranks must offload the same models, and make the same backward passes, optimizer steps, checkpoints "
     "and changes to partitioned tensors, in the same order. With Engine(partition_weights=False) each rank has "
@@ -90,6 +91,7 @@ class Plan:
 class Agenda:
     def __init__(self) -> None:
         self.are_apart = False  # whether patience has run out since the ranks last did something together
+        self._served_alone: dict[Errand, set[int]] = {}  # recent reads, with the ranks that have had them
 
     def decide(self, reports: Sequence[Report], timeout_seconds: float) -> Plan:
         for rank, report in enumerate(reports):
@@ -100,9 +102,12 @@ class Agenda:
         first = reports[0].meeting
         if first and all(report.meeting and report.meeting.label == first.label for report in reports):
             self.are_apart = False
+            self._served_alone.clear()
             return Plan(meets=True)
         if joint := _joint_errands(reports):
             self.are_apart = False
+            for errand in joint:
+                self._served_alone.pop(errand, None)
             return Plan(errands={errand: list(range(len(reports))) for errand in joint})
         if errands := self._lone_reads(reports) or _lone_reductions(reports):
             return Plan(errands={errand: _askers(errand, reports) for errand in errands})
@@ -123,7 +128,27 @@ class Agenda:
             if own := [errand for errand in report.awaited if not isinstance(errand, Reduce)]:
                 self.are_apart |= report.waited_seconds >= PATIENCE_SECONDS or report.is_impatient
                 reads += own
-        return reads if is_hopeless or self.are_apart else []
+        if not self.are_apart:
+            # Serving the ranks in front too would keep them in front, and each pair of reads would cause the next.
+            reads = (self._reads_of_ranks_behind(reports) or reads) if is_hopeless else []
+        self._remember(reads, reports)
+        return reads
+
+    def _reads_of_ranks_behind(self, reports: Sequence[Report]) -> list[Errand]:
+        return [
+            errand
+            for rank, report in enumerate(reports)
+            for errand in report.awaited
+            if errand in self._served_alone and rank not in self._served_alone[errand]
+        ]
+
+    def _remember(self, reads: Sequence[Errand], reports: Sequence[Report]) -> None:
+        for read in dict.fromkeys(reads):
+            served = self._served_alone.pop(read, set()).union(_askers(read, reports))
+            if len(served) < len(reports):
+                self._served_alone[read] = served
+        while len(self._served_alone) > _LONE_READS_REMEMBERED:
+            del self._served_alone[next(iter(self._served_alone))]
 
 
 def describe(reports: Sequence[Report]) -> str:

@@ -1,6 +1,7 @@
 """Ranks that go different ways get right results, or an error that says what happened. They never hang."""
 
 import os
+import resource
 import signal
 import time
 from unittest import mock
@@ -15,7 +16,7 @@ from torch import nn
 import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core import ConfigError, DistributedError, StorageError, UnsupportedError
-from offload_core._ranks import agenda, stepping
+from offload_core._ranks import agenda, stepping, transfers
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
 from tests.ranks.launch import launch, on_ranks
@@ -230,3 +231,37 @@ def test_an_engine_may_work_alone(rank):
             expected = plain(reference.state_dict())
             assert_same(engine.offload(reference).state_dict(), expected)
             assert engine.stats().bytes_sent == 0
+
+
+@on_ranks(2)
+def test_ranks_fall_back_into_step_after_a_read_of_one_alone(rank):
+    agenda.PATIENCE_SECONDS = 60  # or a busy machine would part them
+    with rank.engine() as engine, torch.no_grad():
+        reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(12))
+        extra, x = engine.offload(odd_mlp(1)), torch.randn(5, WIDTH)
+        with mock.patch.object(transfers, "_stage", wraps=transfers._stage) as stage:
+            if rank.number == 0:
+                extra(x)
+            assert_same(model(x), reference(x))
+        # The extra weight, and the first of the model for each rank.
+        assert sum(not call.kwargs["is_joint"] for call in stage.call_args_list) == 3
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("other_rank", ["trains on", "waits in a barrier", "closes"])
+def test_a_full_swap_disk_under_save_pretrained_is_named_and_hangs_no_rank(rank, other_rank):
+    # safetensors tries again after the first error, and then finds that the ranks have been ended.
+    is_refused = pytest.raises((DistributedError, StorageError), match="Not enough swap space")
+    with rank.engine("128KiB") as engine:
+        model = engine.offload(transformer("gpt2"))
+        dist.barrier()
+        if rank.number == 0:
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (engine.stats().swap_bytes, limits[1]))
+            with is_refused:
+                model.save_pretrained(rank.folder / "saved")
+        elif other_rank == "trains on":
+            with is_refused:
+                models.model_loss(model, 0).backward()
+        if other_rank == "waits in a barrier":
+            dist.barrier()
