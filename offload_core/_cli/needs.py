@@ -12,7 +12,6 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._paging.block import choose_page_bytes
 from offload_core._process import heap_slack_bytes
 from offload_core._sizes import KIB, MIB
 from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
@@ -140,7 +139,9 @@ def estimate(
         passes = batches * (2 * (weights - looked_up) + gradients + spare)
         updates = optimizer + (looked_up or table.nbytes // job.ranks) * table.requires_grad
         if job.ranks > weight_ranks:  # the update is a pass of its own, and not part of the next forward pass
-            written += _written_twice(paged, job.ranks, host_cache)
+            # A share whose update exceeds the cache is written before the exchange overwrites it.
+            large = [w for w in paged if Footprint.of([w]).training_state // job.ranks > host_cache]
+            written += Footprint.of(large).trained // job.ranks
             updates += gradients
         read = (passes + updates + gradients * (batches > 1)) * (1 - host_cache / state)
 
@@ -149,6 +150,8 @@ def estimate(
     if state > host_cache and not device_bytes and batches > 1 and head is not None and head.requires_grad:
         in_cache = min(in_cache_bytes(host_cache), never_whole_bytes(host_cache))
         unwritten = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
+    if job.ranks > weight_ranks:  # unless it has to wait for other ranks, beside whole weights
+        written += unwritten
 
     swap = state + unwritten - in_place // weight_ranks
     if weight_ranks > 1:
@@ -184,15 +187,4 @@ def _written_while_short(
         footprint = Footprint.of([weight])
         total += footprint.checkpoint // ranks
         excess_bytes -= footprint.trained // ranks
-    return total
-
-
-def _written_twice(weights: Sequence[torch.Tensor], ranks: int, cache_bytes: int) -> int:
-    """A share of a whole weight is updated in tiles of one page. A page that two tiles share is written by each."""
-    total = 0
-    for weight in weights:
-        footprint, share = Footprint.of([weight]), weight.numel() // ranks
-        page, flat_page = (choose_page_bytes(shape, 4, cache_bytes) // 4 for shape in (weight.shape, [1]))
-        straddled = footprint.optimizer * (page != flat_page) + footprint.trained * (share % page != 0)
-        total += straddled * (share - share % page) // weight.numel()
     return total

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from offload_core._paging.block import Access, Span
+from offload_core._paging.block import Access, Page, Span
 
 _DECAY = 0.9
 # A branch that is taken less often than this is not worth its disk traffic.
@@ -53,17 +53,24 @@ class Reach(NamedTuple):
 
 
 class Use:
-    __slots__ = ("gaps", "is_boundary", "likely_next", "nbytes", "reaches", "successors", "tick")
+    __slots__ = ("cut_pages", "gaps", "is_boundary", "likely_next", "nbytes", "reaches", "successors", "tick")
 
     def __init__(self, spans: Sequence[Span], is_boundary: bool) -> None:
         self.reaches = [Reach(s.block.key, s.start, s.stop, s.access, s.on_device) for s in spans]
         self.nbytes = sum(span.frame_bytes for span in spans if span.access is not Access.OVERWRITE)
         self.is_boundary = is_boundary  # a pass begins or ends here, and prefetch does not look past it
         self.tick = 0
-        # By block key: ticks from this use to the next use of the same pages, when last seen.
-        self.gaps: dict[int, int] = {}
+        # By block key: the index of the page that the span ends inside of.
+        self.cut_pages = {s.block.key: s.pages[-1].index for s in spans if s.stop < s.pages[-1].stop}
+        # By `group_of`: ticks from this use to the next use of the same pages, when last seen.
+        self.gaps: dict[tuple[int, bool], int] = {}
         self.successors: dict[Use, float] = {}
         self.likely_next: Use | None = None
+
+    def group_of(self, page: Page) -> tuple[int, bool]:
+        """A span's pages share a forecast, except one that it ends inside of: the next tile needs that at once."""
+        key = page.block.key
+        return key, self.cut_pages.get(key) == page.index
 
 
 class Order:
@@ -87,12 +94,11 @@ class Order:
             _note_successor(previous, use)
         self._previous[is_side] = use
         for span in spans:
-            key = span.block.key
             for page in span.pages:
                 if page.last_use is not None:
-                    page.last_use.gaps[key] = now - page.used_tick
+                    page.last_use.gaps[page.last_use.group_of(page)] = now - page.used_tick
                 page.last_use, page.used_tick = use, now
-                page.next_use_tick = now + use.gaps.get(key, 0)
+                page.next_use_tick = now + use.gaps.get(use.group_of(page), 0)
         return use
 
     def _prune(self) -> None:

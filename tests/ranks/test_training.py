@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import offload_core
+from offload_core._paging.block import Kind
 from tests.core.conftest import ACCELERATORS
 from tests.core.support import assert_same, kernel_figure, mlp, outcome, plain
 from tests.ranks.launch import Rank, launch, on_ranks
@@ -368,3 +370,18 @@ def test_each_ranks_disk_bytes_fall_as_one_over_n(tmp_path):
     for own_traffic, own_stored in launch(3, tmp_path, traffic_of_a_step):
         assert own_traffic == pytest.approx(traffic / 3, rel=0.2)
         assert own_stored == pytest.approx(stored / 3, rel=0.2)
+
+
+@on_ranks(2)
+def test_state_pages_that_two_tiles_share_are_not_written_by_each(rank):
+    # The weight's pages hold 3 runs of 2,048 elements, and those of the flat state hold 4.
+    with rank.engine("2MiB", partition_weights=False) as engine:
+        model = engine.offload(nn.Linear(768, 1000, bias=False))
+        optimizer, disk = ours(model.parameters()), engine._pager._caches.disk
+        with mock.patch.object(disk, "start_write", wraps=disk.start_write) as start_write:
+            for _ in range(3):
+                start_write.reset_mock()
+                train(model, optimizer, [0], lambda model, *_: model(torch.randn(2, 768)).sum(), steps=[0])
+        pages = [call.args[0] for call in start_write.call_args_list]
+        state_pages = [page for page in pages if page.block.kind is Kind.OPTIMIZER]
+        assert 0 < len(state_pages) < 1.4 * len(set(state_pages))
