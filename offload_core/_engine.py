@@ -30,7 +30,8 @@ from offload_core._ranks.team import (
     refuse_late_process_group,
     warn_if_launched_without_group,
 )
-from offload_core._sizes import KIB, format_size, parse_size
+from offload_core._settings import MIN_BUDGET_BYTES, check_io, parse_budget
+from offload_core._sizes import KIB, parse_size
 from offload_core._storage.swap import SwapSpace
 from offload_core._tensor.convert import offload_module
 
@@ -38,8 +39,6 @@ M = TypeVar("M", bound=nn.Module)
 Folder = str | os.PathLike[str]
 Size = int | float | str
 
-_MIN_BUDGET_BYTES = 64 * KIB
-_IO_SETTINGS = ("block_size", "queue_depth", "intra_op_parallelism")
 _KINDS = {kind.value: kind for kind in Kind} | {
     # DeepSpeed's names.
     "lp_params": Kind.PARAMETERS,
@@ -90,7 +89,7 @@ class Engine:
             min_paged_bytes=parse_size(min_paged_bytes, "min_paged_bytes"),
             reserve_always=nvme_path is not None,
             checksums=checksums,
-            io=_io_settings(io),
+            io={} if io is None else check_io(io, "io"),
         )
         folders = swap_folders(nvme_path)
         self._team: Team | None = None
@@ -234,21 +233,9 @@ class Engine:
 
 def cache_budget(size: Size | None, setting: str, place: Accelerator) -> int:
     if size is None:
-        nbytes = max(place.memory_info().free_bytes // 4, _MIN_BUDGET_BYTES)
-    elif (nbytes := parse_size(size, setting)) < _MIN_BUDGET_BYTES:
-        raise ConfigError(
-            f"{setting}={size!r} is {format_size(nbytes)}, and the least that works is "
-            f"{format_size(_MIN_BUDGET_BYTES)}. A bare number counts bytes; add a unit, as in '512MiB'."
-        )
+        size = max(place.memory_info().free_bytes // 4, MIN_BUDGET_BYTES)
+    nbytes = parse_budget(size, setting)
     return nbytes - nbytes % ALIGNMENT
-
-
-def _io_settings(io: Mapping[str, int] | None) -> dict[str, int]:
-    if io is None:
-        return {}
-    if not isinstance(io, Mapping) or not all(name in _IO_SETTINGS for name in io):
-        raise ConfigError(f"io={io!r} must be a dict with some of the keys {', '.join(_IO_SETTINGS)}.")
-    return dict(io)
 
 
 def swap_folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:

@@ -20,8 +20,8 @@ class Resident(NamedTuple):
 
 
 def resident() -> Resident:
-    with open("/proc/self/statm", "rb") as statm:
-        total, shared = (int(field) * mmap.PAGESIZE for field in statm.read().split()[1:3])
+    with open("/proc/self/statm", "rb", buffering=0) as statm:
+        total, shared = (int(field) * mmap.PAGESIZE for field in statm.read(mmap.PAGESIZE).split()[1:3])
     return Resident(total - shared, shared)
 
 

@@ -17,6 +17,9 @@ from offload_core._errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+# Below this, sampling would take the likeliest token too, unless the division overflowed.
+_GREEDY_TEMPERATURE = 1e-20
+
 
 def run(job: Generation) -> None:
     prompt = _read_prompt(job)
@@ -102,7 +105,7 @@ def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 def _sampling(job: Generation) -> dict[str, Any]:
     """All of these are given, because the model's generation config may have its own."""
-    if job.temperature == 0:
+    if job.temperature < _GREEDY_TEMPERATURE:
         return {"do_sample": False, "num_beams": 1, "temperature": None, "top_p": None, "top_k": None}
     return {
         "do_sample": True,

@@ -14,6 +14,7 @@ import typer
 
 from offload_core._cli.jobs import Recipe, Resources
 from offload_core._errors import ConfigError
+from offload_core._settings import check_io, parse_budget
 from offload_core._sizes import parse_size
 
 logger = logging.getLogger(__name__)
@@ -132,12 +133,12 @@ def finite(value: float | None) -> float | None:
 
 
 def read_size(text: str | None, option: str) -> int | None:
-    return None if text is None else _size(text, option)
+    return None if text is None else _read(parse_size, text, option)
 
 
-def _size(text: str, option: str) -> int:
+def _read(parse: Callable[[Any, str], T], value: Any, option: str) -> T:
     try:
-        return parse_size(text, option)
+        return parse(value, option)
     except ConfigError as error:
         raise typer.BadParameter(str(error)) from error
 
@@ -161,8 +162,10 @@ def read_resources(
 ) -> Resources:
     return Resources(
         nvme_path=nvme_path or None,
-        host_memory=read_size(host_memory, "--host-memory"),
-        device_memory=read_size(device_memory, "--device-memory"),
+        host_memory=None if host_memory is None else _read(parse_budget, host_memory, "--host-memory"),
+        device_memory=None
+        if device_memory is None
+        else _read(parse_budget, device_memory, "--device-memory"),
         io=None if io is None else _read_io(io),
     )
 
@@ -226,4 +229,5 @@ def _read_io(text: str) -> dict[str, int]:
         raise typer.BadParameter(
             f"--io={text!r} is not a list of settings. Write it as block_size=1MiB,queue_depth=32."
         ) from error
-    return {name: _size(value, f"--io {name}") for name, value in settings.items()}
+    known = _read(check_io, settings, "--io")
+    return {name: _read(parse_size, value, f"--io {name}") for name, value in known.items()}

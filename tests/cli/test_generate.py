@@ -46,6 +46,13 @@ def test_sampled_tokens_are_those_of_transformers(offload, llama, plain, tokeniz
     assert result["tokens"] == plain_tokens(plain, tokenizer, "Hello", **options)
 
 
+def test_a_temperature_that_would_overflow_takes_the_likeliest_token(offload, llama, plain, tokenizer):
+    result = offload(
+        "generate", llama, "--prompt", "Hello", "--temperature", 1e-45, "--no-chat", *SMALL, "--json"
+    )
+    assert result.json()["tokens"] == plain_tokens(plain, tokenizer, "Hello")
+
+
 def test_a_tuned_chat_model_streams_its_answer_and_stops(offload, llama, monkeypatch):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "a b c"}]
     data = write_records("data.jsonl", {"messages": chat})

@@ -50,6 +50,8 @@ def test_every_command_has_help_with_an_example(offload, command):
         (["generate", "m", "--prompt", "x", "--top-p", 0.5], "needs a --temperature"),
         (["finetune", "m", "--host-memory", "2 gigs"], "'2 gigs' is not a size.*512MiB"),
         (["finetune", "m", "--io", "fast"], "not a list of settings"),
+        (["finetune", "m", "--io", "depth=4"], "--io=.*depth.*the keys block_size, queue_depth"),
+        (["generate", "m", "--prompt", "x", "--host-memory", 2], "--host-memory='2' is 2 B.*add a unit"),
         (["plan", "m", "--disk-speed", 0], "above 0"),
     ],
 )
