@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from offload_core._storage.swap import Extent
 
 _PAGE_QUANTUM_ELEMENTS = ALIGNMENT // 2
-_MAX_PAGE_ELEMENTS = 2 << 20
-_PAGES_PER_BUDGET = 64
+_MAX_PAGE_ELEMENTS = 4 << 20
+# Each page costs Python time in every step. With fewer still, prefetched tiles would crowd the cache.
+_PAGES_PER_BUDGET = 24
 
 
 class Kind(enum.Enum):

@@ -121,7 +121,7 @@ def exercise_every_wait(folder):
     for host_memory in ("256KiB", "8MiB"):
         with make(host_memory) as engine:
             assert_trains_alike(engine, mlp(6), clip=1, steps=2)
-    with make("8MiB") as engine:
+    with make("3MiB") as engine:  # pages of 256 rows
         values = torch.randn(600, 128)
         expected, tensor = values.clone(), paged(engine, values)
         ones = torch.ones(100, 128).to(sim.device)
