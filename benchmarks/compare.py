@@ -41,6 +41,12 @@ class Workload:
     lora: bool = False
     generate: bool = False
     variants: dict = field(default_factory=dict)  # more runs of ours: name to Engine options
+    controls: tuple[str, ...] = ()  # more systems that need no other environment
+
+    @property
+    def least_bytes(self):
+        """The weights and moments that the budget cannot hold go out and come back once, at the least."""
+        return max(12 * PARAMETERS[self.model] - self.budget_mib * MIB, 0)
 
 
 WITH_CHECKSUMS = {"ours with checksums": {"checksums": True}}
@@ -48,6 +54,8 @@ WORKLOADS = {
     "gpt2 step_in_backward": Workload("gpt2", 128, 256, step_in_backward=True),
     "gpt2 clipping": Workload("gpt2", 128, 256, clip=True, variants=WITH_CHECKSUMS),
     "llama step_in_backward": Workload("llama", 256, 512, step_in_backward=True),
+    # Apart from DeepSpeed, because RAM cannot hold all four.
+    "llama floor": Workload("llama", 256, 512, (), step_in_backward=True, controls=("pytorch beside I/O",)),
     "llama clipping": Workload("llama", 256, 512, clip=True),
     "gpt2 generation": Workload("gpt2", 8, 128, ("deepspeed", "accelerate"), generate=True),
     "gpt2 clipping, all fits": Workload("gpt2", 128, 4096, (), clip=True),
@@ -85,6 +93,7 @@ def measure(workload, folder, peer_python, rounds, rest):
     """For each system, its replies; and the disk's rate in each round."""
     systems = {
         "pytorch": {},
+        **{control: {} for control in workload.controls},
         **{peer: {} for peer in workload.peers if peer_python},
         "ours": {},
         **workload.variants,
@@ -98,6 +107,7 @@ def measure(workload, folder, peer_python, rounds, rest):
                 "path": model_path(workload.model, folder),
                 "folder": stack.enter_context(tempfile.TemporaryDirectory(dir=folder)),
                 "budget": workload.budget_mib * MIB,
+                "least_bytes": workload.least_bytes,
                 "engine_options": options,
             }
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
@@ -133,10 +143,8 @@ def summarise(workload, replies, disk_cost):
             "written": statistics.mean(reply["written"] for reply in timed) / parameters,
             "difference": max(abs(reply["result"] - oracle["result"]) for reply, oracle in pairs),
         }
-    # At the least, the weights and moments that the budget cannot hold go out and come back once.
-    least_bytes = max(12 * parameters - workload.budget_mib * MIB, 0)
     is_full_training = not (workload.generate or workload.lora) and workload.dtype == "float32"
-    floor = max(rows["pytorch"]["seconds"], least_bytes * disk_cost) if is_full_training else None
+    floor = max(rows["pytorch"]["seconds"], workload.least_bytes * disk_cost) if is_full_training else None
     return {"systems": rows, "floor": floor, "disk_gb_per_second": 2e-9 / disk_cost}
 
 
@@ -184,6 +192,8 @@ def main():
             )
             summaries[title] = summarise(workload, *measured)
             show(title, summaries[title])
+            if options.json:
+                options.json.write_text(json.dumps(summaries, indent=1))
             # In bf16 we keep fp32 masters and PyTorch does not, so their losses drift apart.
             tolerance = 1e-3 if workload.dtype == "float32" else 1
             disagreeing += [
@@ -191,8 +201,6 @@ def main():
                 for name, row in summaries[title]["systems"].items()
                 if not row["difference"] <= tolerance
             ]
-    if options.json:
-        options.json.write_text(json.dumps(summaries, indent=1))
     if disagreeing:
         raise SystemExit(f"These did not give PyTorch's results: {', '.join(disagreeing)}")
 

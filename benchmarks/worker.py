@@ -3,10 +3,12 @@
 It also runs in the peers' environment, so it imports only what its system needs.
 """
 
+import itertools
 import json
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ import transformers
 
 LEARNING_RATE = 1e-4
 GENERATED_TOKENS = 8
+PAGE_BYTES = 16 << 20
 
 
 def counter(file, name):
@@ -61,6 +64,30 @@ def pytorch(job):
     if job["generate"]:
         return generation(model)
     return ordinary_loop(job, model, torch.optim.AdamW(trainable(model), lr=LEARNING_RATE, fused=True))
+
+
+def pytorch_beside_io(job):
+    """Shows what the least necessary disk traffic costs the cores, with no engine and nothing to wait for."""
+    import aio_kernels
+
+    step, queue = pytorch(job), aio_kernels.IoQueue()
+    file = aio_kernels.File.temporary(job["folder"])
+    file.allocate(0, job["least_bytes"] + PAGE_BYTES)
+    frames = aio_kernels.locked_empty(job["budget"]).random_().split(PAGE_BYTES)
+
+    def move_bytes():
+        for offset, frame in zip(range(0, job["least_bytes"], PAGE_BYTES), itertools.cycle(frames)):
+            queue.write(file, offset, frame).wait()
+            queue.read(file, offset, frame).wait()
+
+    def step_beside_io(tokens):
+        with ThreadPoolExecutor(1) as pool:
+            moving = pool.submit(move_bytes)
+            loss = step(tokens)
+            moving.result()
+        return loss
+
+    return step_beside_io
 
 
 def ours(job):
@@ -134,7 +161,13 @@ def accelerate_disk(job):
     return generation(model)
 
 
-SYSTEMS = {"pytorch": pytorch, "ours": ours, "deepspeed": deepspeed_nvme, "accelerate": accelerate_disk}
+SYSTEMS = {
+    "pytorch": pytorch,
+    "pytorch beside I/O": pytorch_beside_io,
+    "ours": ours,
+    "deepspeed": deepspeed_nvme,
+    "accelerate": accelerate_disk,
+}
 
 
 def main():
