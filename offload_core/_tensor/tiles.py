@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -35,9 +36,12 @@ def cuts(lead: PagedTensor, tensors: Sequence[torch.Tensor], *, on_host: bool) -
         yield whole
         return
     limit_bytes = tile_bytes(lead, on_host=on_host)
-    page_elements = lead._handle.block.page_bytes // lead.itemsize
+    is_flat = is_dense(lead) and all(t.numel() == 1 or have_same_layout(t, lead) for t in tensors)
+    # A page that two tiles share may be written twice, so tiles follow the pages that most operands have.
+    voters = [lead, *paged] if is_flat else [lead]
+    page_elements = statistics.mode(t._handle.block.page_bytes // t.itemsize for t in voters)
     elements = page_elements * max(limit_bytes // (page_elements * sum(t.itemsize for t in paged)), 1)
-    if is_dense(lead) and all(t.numel() == 1 or have_same_layout(t, lead) for t in tensors):
+    if is_flat:
         bounds = [0, *range(elements, lead.numel() - _MIN_TILE_ELEMENTS, elements), lead.numel()]
         for start, stop in itertools.pairwise(bounds):
             yield whole if len(bounds) == 2 else functools.partial(_run_of, start, stop - start)

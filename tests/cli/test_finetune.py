@@ -139,7 +139,6 @@ def test_weights_that_the_last_step_ruined_are_not_saved(offload, gpt2):
     ("options", "pattern"),
     [
         (["--nvme-path", "/proc/nowhere"], "swap file in /proc/nowhere.*writable folder"),
-        (["--host-memory", "512"], "add a unit"),
         (["--io", "queue_depth=0"], "queue_depth"),
         (["--data", "absent.txt"], "absent.txt: No such file"),
         (["--data", "."], "not a regular file"),

@@ -406,17 +406,19 @@ def test_a_hundred_kills_while_saving(tmp_path):
     def train_and_save():
         run, done = resume(engine := new_engine())
         step(*run)
-        os.write(writing, b"!")
+        os.write(writing, bytes([done]))
         while True:
             engine.save_checkpoint(folder, *run, done + 1)
 
-    chance, left_files = random.Random(0), 0
+    chance, left_files, window, before = random.Random(0), 0, 2 * save_seconds, 0
     for _ in range(100):
         reading, writing = os.pipe()
         child = fork(train_and_save)
         os.close(writing)
-        assert os.read(reading, 1)
-        time.sleep(chance.uniform(0, 2 * save_seconds))
+        (done,) = os.read(reading, 1)
+        # Whatever the machine's speed, about one kill in three comes after the commit.
+        window, before = window * (0.8 if done > before else 1.1), done
+        time.sleep(chance.uniform(0, window))
         os.kill(child, signal.SIGKILL)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
         os.close(reading)

@@ -103,6 +103,14 @@ def test_the_next_use_is_forecast_from_the_last_cycle():
     assert [blocks[name].pages[0].next_use_tick for name in "abc"] == [7, 8, 9]
 
 
+def test_a_page_that_two_tiles_share_is_expected_by_the_second():
+    order, tiled = Order(), Block(key=0, nbytes=3 * PAGE, page_bytes=PAGE, kind=Kind.OTHER, origin=None)
+    middle = 3 * PAGE // 2
+    for start, stop in [(0, middle), (middle, 3 * PAGE)] * 2 + [(0, middle)]:
+        order.record("op", [Span(tiled, start, stop, Access.UPDATE)])
+    assert [page.next_use_tick - order.tick for page in tiled.pages] == [2, 1, 1]
+
+
 def test_an_optional_use_is_expected_and_a_toss_up_among_many_is_not():
     order, blocks = Order(), {name: block(name) for name in "abcwxyz"}
     a, b, *_ = replay(order, blocks, "abcac" * 3)

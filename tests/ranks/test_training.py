@@ -374,7 +374,7 @@ def test_each_ranks_disk_bytes_fall_as_one_over_n(tmp_path):
 
 @on_ranks(2)
 def test_state_pages_that_two_tiles_share_are_not_written_by_each(rank):
-    # The weight's pages hold 3 runs of 2,048 elements, and those of the flat state hold 4.
+    # The weight's pages hold 9 runs of 2,048 elements, and those of the flat state hold 10.
     with rank.engine("2MiB", partition_weights=False) as engine:
         model = engine.offload(nn.Linear(768, 1000, bias=False))
         optimizer, disk = ours(model.parameters()), engine._pager._caches.disk
@@ -384,4 +384,4 @@ def test_state_pages_that_two_tiles_share_are_not_written_by_each(rank):
                 train(model, optimizer, [0], lambda model, *_: model(torch.randn(2, 768)).sum(), steps=[0])
         pages = [call.args[0] for call in start_write.call_args_list]
         state_pages = [page for page in pages if page.block.kind is Kind.OPTIMIZER]
-        assert 0 < len(state_pages) < 1.4 * len(set(state_pages))
+        assert 0 < len(state_pages) < 1.2 * len(set(state_pages))
