@@ -104,7 +104,7 @@ def test_the_next_use_is_forecast_from_the_last_cycle():
 
 
 def test_a_page_that_two_tiles_share_is_expected_by_the_second():
-    order, tiled = Order(), Block(key=0, nbytes=3 * PAGE, page_bytes=PAGE, kind=Kind.OTHER, origin=None)
+    order, tiled = Order(), block(0, pages=3)
     middle = 3 * PAGE // 2
     for start, stop in [(0, middle), (middle, 3 * PAGE)] * 2 + [(0, middle)]:
         order.record("op", [Span(tiled, start, stop, Access.UPDATE)])
