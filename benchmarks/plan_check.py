@@ -33,6 +33,7 @@ CASES = (
     "openai-community/gpt2 --host-memory 256MiB",
     "openai-community/gpt2 --host-memory 192MiB --dtype bfloat16 --lora-rank 16",
     "openai-community/gpt2 --host-memory 128MiB --lora-rank 8",
+    "distilbert/distilgpt2 --host-memory 256MiB --lora-rank 64 --sequence-length 16",
     "openai-community/gpt2 --host-memory 256MiB --batch-size 4 --activation-checkpointing",
     "distilbert/distilgpt2 --host-memory 768MiB --sequence-length 32",
     "distilbert/distilgpt2 --host-memory 1GiB --sequence-length 32",

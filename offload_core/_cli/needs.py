@@ -25,6 +25,7 @@ _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
 _FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used too
+_ADAPTER_UNWRITTEN = 0.2  # the share of its state, in a cache that holds nearly everything
 # As in _ranks, which keeps them on objects that need a process group.
 _GATHERS_AHEAD, _MAX_AHEAD_BYTES = 8, 1024 * MIB
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
@@ -134,6 +135,9 @@ def estimate(
         updated = whole.trained // weight_ranks + optimizer
         if job.ranks == weight_ranks:
             updated = min(updated, _written_while_short(paged, job.ranks, state - host_cache, host_cache))
+        if job.recipe.lora_rank is not None:  # more of an adapter stays cached than of large weights
+            kept = host_cache / state
+            updated -= int(updated * _ADAPTER_UNWRITTEN * kept**2)
         # Only a gradient can be dropped before it is written. The rest is written even if it stays cached.
         written = updated + batches * (gradients * (1 - kept) + spare)
         passes = batches * (2 * (weights - looked_up) + gradients + spare)
