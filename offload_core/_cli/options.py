@@ -132,8 +132,8 @@ def finite(value: float | None) -> float | None:
     return value
 
 
-def read_size(text: str | None, option: str) -> int | None:
-    return None if text is None else _read(parse_size, text, option)
+def read_size(text: str | None, option: str, parse: Callable[[str, str], int] = parse_size) -> int | None:
+    return None if text is None else _read(parse, text, option)
 
 
 def _read(parse: Callable[[Any, str], T], value: Any, option: str) -> T:
@@ -162,10 +162,8 @@ def read_resources(
 ) -> Resources:
     return Resources(
         nvme_path=nvme_path or None,
-        host_memory=None if host_memory is None else _read(parse_budget, host_memory, "--host-memory"),
-        device_memory=None
-        if device_memory is None
-        else _read(parse_budget, device_memory, "--device-memory"),
+        host_memory=read_size(host_memory, "--host-memory", parse_budget),
+        device_memory=read_size(device_memory, "--device-memory", parse_budget),
         io=None if io is None else _read_io(io),
     )
 
