@@ -67,7 +67,7 @@ def pytorch(job):
 
 
 def pytorch_beside_io(job):
-    """Shows what the least necessary disk traffic costs the cores, with no engine and nothing to wait for."""
+    """The least necessary disk traffic beside a step, with no engine. It ends when both have."""
     import aio_kernels
 
     step, queue = pytorch(job), aio_kernels.IoQueue()
