@@ -22,8 +22,7 @@ def load_config(name: str) -> Any:
 
     from offload_core._loading import pretrained
 
-    # Its bars, for downloading, loading and saving, would garble a log or those of another rank.
-    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+    if not _may_show_bars():
         transformers.logging.disable_progress_bar()
     if base := lora.adapter_base(name):
         raise LoadError(f"{name} is an adapter, which only `offload generate` takes. Name its model, {base}.")
@@ -51,8 +50,15 @@ def load_config(name: str) -> Any:
     return config
 
 
+def _may_show_bars() -> bool:
+    """transformers' bars, for downloading, loading and saving, would garble a log or those of another rank."""
+    return sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
+
+
 def load_model(engine: Engine, name: str, dtype: str) -> Any:
     import transformers
+
+    from offload_core._cli.downloads import DownloadLines
 
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # or it prints a table of what is reported below
@@ -62,6 +68,7 @@ def load_model(engine: Engine, name: str, dtype: str) -> Any:
             dtype=dtype if dtype == "auto" else getattr(torch, dtype),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # transformers' own error only points at that table
+            tqdm_class=None if _may_show_bars() else DownloadLines,
         )
     finally:
         transformers.logging.set_verbosity(verbosity)

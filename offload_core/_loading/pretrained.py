@@ -49,6 +49,7 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
             )
     name = os.path.expanduser(name)
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
+    download = {**hub, "tqdm_class": options.pop("tqdm_class", None)}
     model_class = model_class or transformers.AutoModelForCausalLM
     config, options = load_config(name, model_class, hub, options)
     refuse_quantized(name, config)
@@ -56,7 +57,7 @@ def load_pretrained(pager: Pager, name: str, model_class: Any, options: dict[str
         model_class = _resolve_auto_class(name, model_class, config, options.get("trust_remote_code"))
     state_dict = {}
     paths, is_safetensors = _find_weights(
-        name, hub, options.pop("variant", None), options.pop("use_safetensors", None)
+        name, download, options.pop("variant", None), options.pop("use_safetensors", None)
     )
     for path in paths:
         state_dict.update(open_weights(pager, path, is_safetensors=is_safetensors))
@@ -161,10 +162,14 @@ def _find_weights(
 
 
 def _fetch(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
-    with contextlib.suppress(OSError):
-        if found := cached_file(name, filename, **hub):
-            return Path(found)
-    return None
+    try:
+        found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False, **hub)
+    except Exception as error:  # the network's errors are those of whichever client the Hub uses
+        raise LoadError(
+            f"Cannot download {filename} of {name}: {str(error).strip().rstrip('.')}. Check the network, your "
+            "access to the model and the free space under HF_HOME, then try again."
+        ) from error
+    return Path(found) if found else None
 
 
 def _fetch_shard(name: str, filename: str, hub: dict[str, Any]) -> Path:

@@ -81,9 +81,9 @@ class Timeline:
     def end_transfer(self, request: Request) -> None:
         if (transfer := self._transfers.pop(request, None)) is not None:
             name, nbytes, began = transfer
-            serial = next(self._serials)
-            self._add("b", "disk", name, began, id=serial, args={"bytes": nbytes})
-            self._add("e", "disk", name, time.perf_counter(), id=serial)
+            serial = {"local": hex(next(self._serials))}  # or Perfetto shows it apart from the process
+            self._add("b", "disk", name, began, id2=serial, args={"bytes": nbytes})
+            self._add("e", "disk", name, time.perf_counter(), id2=serial)
 
     def drop_transfer(self, request: Request) -> None:
         self._transfers.pop(request, None)
@@ -110,5 +110,6 @@ class Timeline:
             {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
             for track, name in self._thread_names.items()
         ]
+        events.append({"ph": "M", "name": "process_name", "args": {"name": "offload-core"}})
         process = os.getpid()
         return [{"pid": process, "tid": process, **event} for event in events]

@@ -21,8 +21,8 @@ def test_the_timeline_accounts_for_all_traffic_and_changes_no_number(any_engine,
     assert_same(result, train(reference, adamw(reference.parameters())))
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    begun = {event["id"]: event for event in events if event["ph"] == "b"}
-    ended = {event["id"]: event for event in events if event["ph"] == "e"}
+    begun = {event["id2"]["local"]: event for event in events if event["ph"] == "b"}
+    ended = {event["id2"]["local"]: event for event in events if event["ph"] == "e"}
     assert begun.keys() == ended.keys()
     assert all(ended[serial]["ts"] >= event["ts"] for serial, event in begun.items())
     for name, figure in (("read", "bytes_read"), ("write", "bytes_written")):
