@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(wildcard aio_kernels/csrc/*)
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PROJECT := pyproject.toml CMakeLists.txt $(wildcard aio_kernels/csrc/*)
 PLUGINS := $(wildcard plugins/*/*.py plugins/*/*.toml plugins/sim/csrc/* plugins/sim/offload_sim/*.py)
+
+# pip takes minutes to compile every module. Python compiles the few that are used, if it may keep them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench packages gpu-check
 
@@ -32,20 +35,23 @@ packages:
 gpu-check:
 	PYTHON=$(PYTHON) .ci/gpu-check
 
-$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
+$(VENV)/.torch: constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch $(PROJECT)
 	$(INSTALL) --editable '.[transformers]'
 	touch $@
 
 # sim links the torch that is installed, so it is built without isolation.
-$(VENV)/.developer: $(VENV)/.installed $(PLUGINS)
+$(VENV)/.developer: $(VENV)/.torch $(PROJECT) $(PLUGINS)
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-build-isolation --no-deps ./plugins/sim ./plugins/example
-	touch $@
+	touch $(VENV)/.installed $@
 
 # DeepSpeed gets its own environment, so that it cannot change what the tests see.
-$(VENV)/.peer: benchmarks/peer-requirements.txt | $(VENV)/.installed
+$(VENV)/.peer: benchmarks/peer-requirements.txt | $(VENV)/.torch
 	$(PYTHON) -m venv $(VENV)/peer
 	$(VENV)/peer/bin/pip install --quiet --constraint constraints.txt torch
 	$(VENV)/peer/bin/pip install --quiet --constraint constraints.txt --requirement $<

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,3 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 # A shell's background job starts with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers imported

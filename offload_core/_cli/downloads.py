@@ -13,7 +13,7 @@ from offload_core._sizes import format_size
 _SECONDS_BETWEEN_LINES = 10
 
 
-class DownloadLines(tqdm):  # type: ignore[misc]
+class DownloadLines(tqdm):  # type: ignore[type-arg]
     """Takes the place of the Hub's bar. It writes to standard error, because the output may be a model's text."""
 
     def __init__(self, **options: Any) -> None:

@@ -5,6 +5,7 @@ Usage: python -m tests.core.op_sweep SWAP_FOLDER SAMPLES_PER_OP
 """
 
 import faulthandler
+import inspect
 import itertools
 import json
 import logging
@@ -34,7 +35,7 @@ def outcomes(function, sample, convert):
         return leaves[-1]
 
     args, kwargs = tree_map(prepare, ([sample.input, *sample.args], sample.kwargs))
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     result = function(*args, **kwargs)
     if isinstance(result, torch.Tensor) and result.requires_grad and result.layout is torch.strided:
         result.backward(torch.ones(result.shape, dtype=result.dtype))
@@ -80,6 +81,8 @@ if __name__ == "__main__":
     faulthandler.enable()
     torch.set_num_threads(1)
     poison_frames()
+    # torch searches the stack for a unittest case at each op, which would be most of the time.
+    inspect.stack = lambda *_: []
     with offload_core.Engine(
         sys.argv[1], host_memory="64KiB", min_paged_bytes=0, accelerator="cpu"
     ) as engine:

@@ -25,6 +25,7 @@ from tests.core.support import (
     mlp,
     paged,
     regression_loss,
+    run_script,
     train,
     twins,
 )
@@ -183,27 +184,27 @@ def test_twenty_engines_leave_nothing_behind(tmp_path, closed):
     assert kernel_figure("status", "VmRSS") - resident < 48 * MIB
 
 
-def test_two_thousand_steps_are_flat(cpu_engine):
-    engine = cpu_engine("64KiB", min_paged_bytes=4096)
-    model = engine.offload(mlp(2, 64))
-    optimizer, readings = offload_core.AdamW(model.parameters()), []
-    for _ in range(4):
-        train(
-            model,
-            optimizer,
-            lambda m, step: regression_loss(m[: 1 + step % 2], step, 64),
-            steps=500,
-            clip=1e-3,
-        )
-        gc.collect()
-        held = (
-            len(os.listdir("/proc/self/fd")),
-            engine.stats().swap_bytes,
-            len(engine._pager._caches.order._uses),
-        )
-        readings.append((kernel_figure("status", "VmRSS"), held))
-    assert engine.stats().bytes_written > 20 * MIB
-    assert readings[3][1] == readings[1][1] and readings[3][0] - readings[1][0] < 2 * MIB
+def test_two_thousand_steps_are_flat(tmp_path):
+    """In its own process: in a heap that numpy has asked huge pages for, the kernel fills holes at any time."""
+    written, (_, early, _, late) = run_script(
+        """
+        import gc, os
+        poison_frames()
+        engine = offload_core.Engine(sys.argv[1], "64KiB", min_paged_bytes=4096, accelerator="cpu")
+        model = engine.offload(mlp(2, 64))
+        optimizer, readings = offload_core.AdamW(model.parameters()), []
+        loss_of = lambda model, step: regression_loss(model[: 1 + step % 2], step, 64)
+        for _ in range(4):
+            train(model, optimizer, loss_of, steps=500, clip=1e-3)
+            gc.collect()
+            files, uses = os.listdir("/proc/self/fd"), engine._pager._caches.order._uses
+            readings.append([kernel_figure("status", "VmRSS"), len(files), engine.stats().swap_bytes, len(uses)])
+        print(json.dumps([engine.stats().bytes_written, readings]))
+        """,
+        tmp_path,
+    )
+    assert written > 20 * MIB
+    assert late[1:] == early[1:] and late[0] - early[0] < 2 * MIB
 
 
 def test_paged_tensors_keep_their_engine_alive(tmp_path):
