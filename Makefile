@@ -13,9 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/offload finetune distilbert/distilgpt2 --host-memory 128MiB --steps 20 --output build/demo
 
-# One more worker than two cores need, because tests often wait for the disk or for other ranks.
 test: $(VENV)/.developer
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .

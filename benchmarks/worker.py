@@ -174,6 +174,9 @@ def main():
     job = json.loads(sys.argv[1])
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print
+    # MKL's first call of each can be inexact if several threads make it at once (pytorch/pytorch#188792).
+    for function in (torch.cos, torch.exp, torch.log, torch.sin, torch.sqrt, torch.tanh):
+        function(torch.ones(1))
     work = SYSTEMS[job["system"]](job)
     data = torch.Generator().manual_seed(0)
     for _ in sys.stdin:

@@ -1,9 +1,8 @@
-"""The space and the disk traffic that one rank of `offload finetune` needs, from the shapes of the weights.
+"""The space that one rank of `offload finetune` needs, from the shapes of the weights.
 
-The rules for traffic and for the heap's waste are fitted to runs. benchmarks/plan_check.py checks them.
+The rules for the heap's waste are fitted to runs. benchmarks/plan_check.py checks them.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 from typing import Any
@@ -16,7 +15,7 @@ from offload_core._process import heap_slack_bytes
 from offload_core._sizes import KIB, MIB
 from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
 
-_MIN_PAGED_BYTES = 64 * KIB
+MIN_PAGED_BYTES = 64 * KIB
 _TOKENIZER_BYTES_PER_WORD = 600
 # Code that only a real step touches, and the buffers of the libraries that it calls.
 _RUNTIME_BYTES = 30 * MIB
@@ -25,19 +24,16 @@ _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
 _FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used too
-_ADAPTER_UNWRITTEN = 0.2  # the share of its state, in a cache that holds nearly everything
 # As in _ranks, which keeps them on objects that need a process group.
 _GATHERS_AHEAD, _MAX_AHEAD_BYTES = 8, 1024 * MIB
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
 _MAX_MATRIX_TILE_BYTES = 64 * MIB
-_MAX_CLEAN_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     swap_bytes: int
-    bytes_written_per_step: int
-    bytes_read_per_step: int
+    exceeds_cache: bool
     host_cache_bytes: int
     device_cache_bytes: int
     unpaged_bytes: int  # small weights with their gradients and state, and buffers
@@ -62,7 +58,7 @@ class Transit:
 
     def gathering(self, weight_bytes: int) -> int:
         """While an op uses a weight: that, those asked for ahead, and gloo's own copy of the one on its way."""
-        if not self._gathered or weight_bytes < _MIN_PAGED_BYTES:
+        if not self._gathered or weight_bytes < MIN_PAGED_BYTES:
             return 0
         piece = self._piece(weight_bytes)
         ahead = _GATHERS_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
@@ -71,7 +67,7 @@ class Transit:
 
     def averaging(self, gradient_bytes: int) -> int:
         """While a gradient is sent: the chunks that wait, the newest, what comes in for one, and its sum."""
-        if not self._averaged_bytes or gradient_bytes < _MIN_PAGED_BYTES:
+        if not self._averaged_bytes or gradient_bytes < MIN_PAGED_BYTES:
             return 0
         limit = min(max(1 << (self._cache_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
         chunk = min(gradient_bytes, limit)
@@ -120,44 +116,20 @@ def estimate(
     in_place = sum(w.nbytes for w in paged if not w.requires_grad and w.dtype == saved_dtype and w.dim() < 3)
 
     table, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
-    looked_up = table.nbytes // weight_ranks if table is not head and table.nbytes >= _MIN_PAGED_BYTES else 0
     # A gradient that is paged from birth has pages of its own until it is added to the weight's.
     spare = 0
     if table.requires_grad and table.nbytes > never_whole_bytes(host_cache):
         spare = table.nbytes * (2 * (table is head) + (batches > 1 or job.ranks > 1))
 
     state = weights + gradients + optimizer + spare
-    written = read = 0.0
-    if state > host_cache:
-        # Room must be cleared for the largest weight that is held whole, again and again.
-        largest = max((weight.nbytes for weight in paged if weight.nbytes <= host_cache), default=0)
-        kept = max(host_cache - largest // weight_ranks, 0) / state
-        updated = whole.trained // weight_ranks + optimizer
-        if job.ranks == weight_ranks:
-            updated = min(updated, _written_while_short(paged, job.ranks, state - host_cache, host_cache))
-        if job.recipe.lora_rank is not None:  # more of an adapter stays cached than of large weights
-            kept = host_cache / state
-            updated -= int(updated * _ADAPTER_UNWRITTEN * kept**2)
-        # Only a gradient can be dropped before it is written. The rest is written even if it stays cached.
-        written = updated + batches * (gradients * (1 - kept) + spare)
-        passes = batches * (2 * (weights - looked_up) + gradients + spare)
-        updates = optimizer + (looked_up or table.nbytes // job.ranks) * table.requires_grad
-        if job.ranks > weight_ranks:  # the update is a pass of its own, and not part of the next forward pass
-            # A share whose update exceeds the cache is written before the exchange overwrites it.
-            large = [w for w in paged if Footprint.of([w]).training_state // job.ranks > host_cache]
-            written += Footprint.of(large).trained // job.ranks
-            updates += gradients
-        read = (passes + updates + gradients * (batches > 1)) * (1 - host_cache / state)
 
-    # One that is computed in the cache has pages of its own too, but they are gone before they are written.
-    unwritten = 0
+    # One that is computed in the cache has pages of its own too.
+    product = 0
     if state > host_cache and not device_bytes and batches > 1 and head is not None and head.requires_grad:
         in_cache = min(in_cache_bytes(host_cache), never_whole_bytes(host_cache))
-        unwritten = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
-    if job.ranks > weight_ranks:  # unless it has to wait for other ranks, beside whole weights
-        written += unwritten
+        product = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
 
-    swap = state + unwritten - in_place // weight_ranks
+    swap = state + product - in_place // weight_ranks
     if weight_ranks > 1:
         # Every rank converts the weights before it gives them away, and rank 0 gathers the result to save it.
         converted = sum(w.nbytes for w in paged if w.dtype != saved_dtype or w.dim() >= 3)
@@ -168,8 +140,7 @@ def estimate(
     everything = Footprint.of(model.parameters()).training_state + sum(b.nbytes for b in model.buffers())
     return Needs(
         swap_bytes=swap if reserves_swap else whole.trained,  # saving maps the result from the swap file
-        bytes_written_per_step=round(written),
-        bytes_read_per_step=round(read),
+        exceeds_cache=state > host_cache,
         host_cache_bytes=min(host_cache, state),
         device_cache_bytes=min(cache_bytes(job, device_bytes, computes_there=True), weights + gradients),
         unpaged_bytes=everything - whole.training_state,
@@ -177,18 +148,4 @@ def estimate(
 
 
 def _paged_weights(model: Any) -> list[torch.Tensor]:
-    return [weight for weight in model.parameters() if weight.nbytes >= _MIN_PAGED_BYTES]
-
-
-def _written_while_short(
-    weights: Sequence[torch.Tensor], ranks: int, excess_bytes: int, cache_bytes: int
-) -> int:
-    """Each update frees a gradient. Once the rest fits, only the part of the cache that is kept clean is written."""
-    total = min(cache_bytes // 4, _MAX_CLEAN_BYTES)
-    for weight in weights:
-        if excess_bytes <= 0:
-            break
-        footprint = Footprint.of([weight])
-        total += footprint.checkpoint // ranks
-        excess_bytes -= footprint.trained // ranks
-    return total
+    return [weight for weight in model.parameters() if weight.nbytes >= MIN_PAGED_BYTES]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from accelerators import Accelerator, CpuAccelerator, get_accelerator
-from offload_core._cli import models, needs
+from offload_core._cli import models, needs, traffic
 from offload_core._cli.disk_speed import probing
 from offload_core._cli.display import complain, say_json, show_table
 from offload_core._cli.footprint import Footprint
@@ -77,7 +77,7 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     weights, footprint = list(model.parameters()), Footprint.of(model.parameters())
     space = needs.estimate(model, job, saved_dtype, host_budget, device_budget)
     host_cache = needs.cache_bytes(job, host_budget, computes_there=is_on_host)
-    is_short_of_cache = is_on_host and space.bytes_read_per_step > 0
+    is_short_of_cache = is_on_host and space.exceeds_cache
     computing_cache = needs.cache_bytes(job, device_budget or host_budget, computes_there=True)
     transit = needs.Transit(model, job, computing_cache, is_on_host=is_on_host)
     work = rehearse(model, job.recipe, host_cache, transit, is_short_of_cache=is_short_of_cache)
@@ -92,13 +92,13 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
         transit_bytes=transit.bytes_per_batch * is_on_host,
         cache_bytes=host_cache,
     )
-    flops, traffic = (
-        work.flops * job.recipe.accumulate,
-        space.bytes_read_per_step + space.bytes_written_per_step,
-    )
+    read = written = 0
+    if space.exceeds_cache:
+        read, written = traffic.of_a_step(weights, work.touches, job, host_cache, is_on_host=is_on_host)
+    flops, moved = work.flops * job.recipe.accumulate, read + written
     rows = job.recipe.batch_size * job.recipe.sequence_length
     compute_seconds = flops / (job.flops_per_second or _flops_per_second(backend, dtype, rows))
-    disk_seconds = traffic and traffic / (job.disk_bytes_per_second or sum(map(_bytes_per_second, drives)))
+    disk_seconds = moved and moved / (job.disk_bytes_per_second or sum(map(_bytes_per_second, drives)))
     return Plan(
         model=job.model,
         device=str(backend.device),
@@ -114,8 +114,8 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
         device_bytes=0 if is_on_host else space.device_cache_bytes + computing_bytes,
         cache_bytes=space.host_cache_bytes,
         activation_bytes=work.peak_bytes,
-        bytes_written_per_step=space.bytes_written_per_step,
-        bytes_read_per_step=space.bytes_read_per_step,
+        bytes_written_per_step=written,
+        bytes_read_per_step=read,
         flops_per_step=flops,
         compute_seconds=compute_seconds,
         disk_seconds=disk_seconds,

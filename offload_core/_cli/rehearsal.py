@@ -1,5 +1,6 @@
 """Runs one batch on tensors that have shapes and no bytes, to count its memory and its arithmetic."""
 
+import enum
 import logging
 import weakref
 from typing import Any, NamedTuple
@@ -18,12 +19,25 @@ from offload_core._torch_private import FakeTensorMode, TorchDispatchMode, in_ba
 logger = logging.getLogger(__name__)
 
 
+class Role(enum.Enum):
+    READ = enum.auto()
+    LOOK_UP = enum.auto()  # of some rows
+    GRADIENT = enum.auto()  # is complete
+
+
+class Touch(NamedTuple):
+    weight: int  # its place among the model's parameters
+    role: Role
+    is_backward: bool
+
+
 class Work(NamedTuple):
     """Of the forward and backward pass of one batch."""
 
     peak_bytes: int  # activations, and gradients that are not paged yet
     flops: int
     transit_bytes: int  # by how much weights and gradients on their way between ranks raise that peak
+    touches: list[Touch]
 
 
 def rehearse(
@@ -43,17 +57,25 @@ def rehearse(
             type(error).__name__,
         )
         return _rule_of_thumb(model, recipe, transit)
-    return Work(counter.peak_bytes, counter.flops, max(counter.peak_with_transit - counter.peak_bytes, 0))
+    transit_bytes = max(counter.peak_with_transit - counter.peak_bytes, 0)
+    return Work(counter.peak_bytes, counter.flops, transit_bytes, counter.touches)
 
 
 def _rule_of_thumb(model: Any, recipe: Recipe, transit: Transit) -> Work:
     """Each matrix keeps its input and its output for the backward pass, which costs two forward passes."""
     tokens = recipe.batch_size * recipe.sequence_length
     matrices = [weight for weight in model.parameters() if weight.dim() >= 2]
+    table = model.get_input_embeddings().weight
+    forward, backward = [], []
+    for index, weight in enumerate(model.parameters()):
+        forward.append(Touch(index, Role.LOOK_UP if weight is table else Role.READ, False))
+        backward += [Touch(index, Role.GRADIENT, True)] * weight.requires_grad
+        backward += [Touch(index, Role.READ, True)] * (weight is not table)
     return Work(
         peak_bytes=tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices),
         flops=6 * tokens * sum(weight.numel() for weight in matrices),
         transit_bytes=max(max(transit.gathering(w.nbytes), transit.averaging(w.nbytes)) for w in matrices),
+        touches=forward + backward[::-1],
     )
 
 
@@ -75,8 +97,11 @@ class _Counter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops = self.peak_bytes = self.peak_with_transit = self._live_bytes = 0
         self._transit = transit
-        self._weights = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
-        self._known = self._weights.copy()
+        self.touches: list[Touch] = []
+        self._weights = weakref.WeakKeyDictionary(
+            (weight.untyped_storage(), index) for index, weight in enumerate(model.parameters())
+        )
+        self._known = weakref.WeakSet(self._weights)
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(self._take_gradient)
@@ -112,8 +137,12 @@ class _Counter(TorchDispatchMode):
         if op.namespace == "aten" and not op.is_view:
             for tensor in args:
                 if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() in self._weights:
+                    self._touch(tensor, Role.LOOK_UP if name == "embedding" else Role.READ)
                     self._use_weight(tensor)
         return result
+
+    def _touch(self, weight: torch.Tensor, role: Role) -> None:
+        self.touches.append(Touch(self._weights[weight.untyped_storage()], role, in_backward()))
 
     def _use_weight(self, weight: torch.Tensor) -> None:
         # Unlike autograd, the engine is done with a large weight before it makes its gradient.
@@ -122,6 +151,7 @@ class _Counter(TorchDispatchMode):
 
     def _take_gradient(self, weight: torch.Tensor) -> None:
         self._note_transit(self._transit.averaging(weight.nbytes))
+        self._touch(weight, Role.GRADIENT)
         weight.grad = None
 
     def _note_transit(self, nbytes: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -21,7 +22,10 @@ class Slab:
         self.storage = memory.untyped_storage()
         self.storage_offset = int(memory.storage_offset())
         self.number = number
-        self.buffer = memory.numpy().data
+
+    @functools.cached_property
+    def buffer(self) -> memoryview:
+        return self.memory.numpy().data
 
 
 class Frame:

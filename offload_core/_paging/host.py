@@ -19,6 +19,7 @@ from offload_core._sizes import MIB
 # Work that is only a hint looks at this many pages, so its cost does not grow with the cache.
 _HINT_PAGES = 48
 _MAX_CLEAN_RESERVE_BYTES = 256 * MIB
+_NEVER = 1 << 52  # a tick
 
 
 class HostCache:
@@ -108,16 +109,24 @@ class HostCache:
         return hit
 
     def clean_ahead(self) -> None:
-        """Start writing the next victims, so that taking their frames will not have to wait."""
+        """Start writing the next victims, so that taking their frames will not have to wait.
+
+        They then stay first in line. Otherwise each newly updated page, whose use is further off still,
+        would take their place, and everything would be written however little had to go.
+        """
+        now, started = self._order.tick, []
         wanted = min(self.arena.capacity // 4, _MAX_CLEAN_RESERVE_BYTES)
         wanted -= self.arena.capacity - self.arena.used_bytes
-        for page in itertools.islice(self._resident.furthest_first(self._order.tick), _HINT_PAGES):
+        for page in itertools.islice(self._resident.furthest_first(now), _HINT_PAGES):
             if wanted <= 0:
                 break
             wanted -= page.frame_bytes
             if page.content is Content.DIRTY and page.request is None and self._is_at_rest(page):
                 with contextlib.suppress(StorageError):  # evicting the page will raise it
                     self.disk.start_write(page, Priority.BACKGROUND)
+                    started.append(page)
+        for page in started:
+            self._expect(page, _NEVER + now + abs(page.next_use_tick - now))
 
     def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Fill each byte tensor from the given byte of the block on, leaving the cache as it is."""

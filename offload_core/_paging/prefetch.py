@@ -20,7 +20,7 @@ class Prefetcher:
         self._device = device
         self._blocks = blocks
         # Every byte ahead is a byte less that stays cached from one step to the next.
-        self._wanted_bytes = min(host.arena.capacity // 6, _MAX_AHEAD_BYTES)
+        self._wanted_bytes = min(host.arena.capacity // 3, _MAX_AHEAD_BYTES)
         self.sibling: Prefetcher | None = None  # it follows another lane, through the same caches
         self._plan: deque[Use] = deque()
         self._planned_bytes = 0

@@ -22,7 +22,11 @@ _MIN_TILE_ELEMENTS = 16
 
 
 def tile_bytes(tensor: PagedTensor, *, on_host: bool) -> int:
-    return min(budget_of(tensor, on_host=on_host) // _TILES_PER_BUDGET, _MAX_TILE_BYTES)
+    return tile_bytes_in(budget_of(tensor, on_host=on_host))
+
+
+def tile_bytes_in(budget_bytes: int) -> int:
+    return min(budget_bytes // _TILES_PER_BUDGET, _MAX_TILE_BYTES)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,7 @@ def medium(tmp_path_factory, tokenizer):
         ["--host-memory", "4MiB"],
         ["--host-memory", "8MiB", "--accumulate", 2, "--dtype", "bfloat16"],
         ["--host-memory", "4MiB", "--lora-rank", 64],
+        ["--host-memory", "20MiB"],
         ["--host-memory", "36MiB"],
         ["--host-memory", "64MiB", "--nvme-path", "."],
         ["--host-memory", "64MiB"],

@@ -13,7 +13,7 @@ GPT2_STEPS = """
     name = "openai-community/gpt2"
     if sys.argv[1] == "plain":
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     else:
         engine = offload_core.Engine(nvme_path=sys.argv[1], host_memory="256MiB", accelerator="cpu")
         model = engine.from_pretrained(name, dtype=torch.float32)
@@ -146,7 +146,7 @@ def wide_loss(model, step):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_an_embedding_and_head_of_eight_budgets_train_alike(any_engine, caplog, tied):
-    reference, model = twins(any_engine("8MiB"), Wide(tied))
+    reference, model = twins(any_engine("2560KiB"), Wide(tied, rows=20480))
     actual, expected = (
         train(m, torch.optim.SGD(m.parameters(), lr=1), wide_loss, steps=2, clip=0.1)
         for m in (model, reference)

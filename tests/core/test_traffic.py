@@ -44,6 +44,17 @@ def test_disk_bytes_for_each_parameter(cpu_engine, build, clip, limit):
     assert 20 < (readings[4] - readings[2]) / 2 / (128 * 256 * 256) <= limit
 
 
+def test_a_budget_that_holds_most_of_the_state_saves_most_of_the_writes(cpu_engine):
+    engine = cpu_engine("26MiB", min_paged_bytes="4KiB")
+    model = engine.offload(mlp(32, 256))
+    optimizer, readings = adamw(model.parameters()), []
+    for _ in range(5):
+        step(model, optimizer, 1e-3, 256)
+        readings.append(kernel_figure("io", "write_bytes"))
+    # The state is 32 MiB. What does not fit must be written, and so is the quarter that is kept clean.
+    assert 6 << 20 <= (readings[4] - readings[2]) / 2 < 15 << 20
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_clipping_costs_no_io(any_engine, foreach):
     engine = any_engine()
