@@ -22,8 +22,9 @@ MIB = 1 << 20
 TOLERANCE = 0.1
 # Less than this is the file system's own bookkeeping.
 NEGLIGIBLE_BYTES = 2 * MIB
-# The first two steps make the state and learn the order, and the last saves a checkpoint.
-WARM_STEPS, MEASURED_STEPS = 2, 2
+# Steps that make the state and learn the order, and steps to measure. One more saves a checkpoint.
+FEW_STEPS = 2, 2
+MANY_STEPS = 4, 12  # where much of the state is cached, one step writes a fifth more or less than another
 CASES = (
     "distilbert/distilgpt2 --host-memory 128MiB",
     "distilbert/distilgpt2 --host-memory 512MiB --accumulate 2",
@@ -59,9 +60,9 @@ SIZES = {
 }
 
 
-def measure(options, folder):
+def measure(options, folder, warm, steps):
     """With several ranks, each figure is that of the rank that needs most."""
-    swap, output, last = folder / "swap", folder / "output", WARM_STEPS + MEASURED_STEPS + 1
+    swap, output, last = folder / "swap", folder / "output", warm + steps + 1
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--ranks", type=int, default=1)
     known, options = parser.parse_known_args(options)
@@ -84,8 +85,8 @@ def measure(options, folder):
         sys.exit(f"This failed: {shlex.join(map(str, command))}")
 
     def per_step(name):
-        before, after = counters[WARM_STEPS], counters[last - 1]
-        return max(after[rank][name] - before[rank][name] for rank in after) / MEASURED_STEPS
+        before, after = counters[warm], counters[last - 1]
+        return max(after[rank][name] - before[rank][name] for rank in after) / steps
 
     return {
         "ram_bytes": usage.ru_maxrss * 1024,  # of the largest process, not their sum
@@ -94,7 +95,7 @@ def measure(options, folder):
         "checkpoint_bytes": sum(file.stat().st_size for file in (output / "checkpoint").iterdir()),
         "bytes_written_per_step": per_step("write_bytes:"),
         "bytes_read_per_step": per_step("read_bytes:"),
-        "step_seconds": sum(seconds[step] for step in range(WARM_STEPS + 1, last)) / MEASURED_STEPS,
+        "step_seconds": sum(seconds[step] for step in range(warm + 1, last)) / steps,
     }
 
 
@@ -135,7 +136,9 @@ def main():
     for case in arguments.cases:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
             options, folder = shlex.split(case), Path(name).resolve()
-            planned, measured = plan(options, folder), measure(options, folder)
+            planned = plan(options, folder)
+            varies = planned["bytes_written_per_step"] and 2 * planned["cache_bytes"] > planned["swap_bytes"]
+            measured = measure(options, folder, *(MANY_STEPS if varies else FEW_STEPS))
         cells = [f"`{case}`"]
         for size in SIZES:
             is_off = abs(planned[size] - measured[size]) > max(TOLERANCE * measured[size], NEGLIGIBLE_BYTES)

@@ -15,7 +15,8 @@ from offload_core._paging.dry_run import DryRun
 from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
 from offload_core._tensor.tiles import tile_bytes_in
 
-_WARM_STEPS, _MEASURED_STEPS = 3, 2
+# Steps to warm up, and steps to measure. Where much of the state is cached, steps differ by a fifth.
+_FEW_STEPS, _MANY_STEPS = (3, 2), (4, 12)
 # These keep a huge run quick to plan. Further batches are like the last, pages can grow, and a cache that is
 # smaller than this share of the state saves next to nothing either way.
 _MAX_BATCHES, _MAX_PAGES, _LEAST_CACHED_SHARE = 3, 3000, 1 / 64
@@ -37,12 +38,13 @@ def of_a_step(
     run = _Run(weights, job, cache_bytes, is_on_host)
     touches = [touch for touch in touches if weights[touch.weight].nbytes >= MIN_PAGED_BYTES]
     batches, total = min(job.recipe.accumulate, _MAX_BATCHES), torch.zeros(2, dtype=torch.long)
-    for step in range(_WARM_STEPS + _MEASURED_STEPS):
+    warm, measured = _MANY_STEPS if 4 * cache_bytes > run.state_bytes else _FEW_STEPS
+    for step in range(warm + measured):
         costs = [run.batch(touches) for _ in range(batches)]
         costs += [costs[-1]] * (job.recipe.accumulate - batches) + [run.step()]
-        if step >= _WARM_STEPS:
+        if step >= warm:
             total += torch.tensor(costs).sum(0)
-    return Traffic(*(total // _MEASURED_STEPS).tolist())
+    return Traffic(*(total // measured).tolist())
 
 
 class _Run:
@@ -54,7 +56,7 @@ class _Run:
         self._weights, self._ranks, self._is_on_host = weights, job.ranks, is_on_host
         self._is_partitioned = job.ranks > 1 and job.partition_weights
         self._budget_bytes = cache_bytes
-        state_bytes = Footprint.of(weights).training_state // job.ranks
+        self.state_bytes = state_bytes = Footprint.of(weights).training_state // job.ranks
         self._cache = DryRun(max(cache_bytes, int(state_bytes * _LEAST_CACHED_SHARE)))
         self._coarseness = max(state_bytes // (_MAX_PAGES * choose_page_bytes([1], 4, cache_bytes)), 1)
         self._blocks: dict[tuple[int, str], Block] = {}

@@ -1,6 +1,7 @@
 """`offload plan`, against real runs. benchmarks/plan_check.py adds peak memory, on real models."""
 
 import os
+import statistics
 from pathlib import Path
 
 import pytest
@@ -41,11 +42,11 @@ def medium(tmp_path_factory, tokenizer):
 def test_sizes_are_within_a_tenth_of_a_real_run(offload, medium, options):
     options = [medium, *options, "--sequence-length", 8, "--json"]
     planned = offload("plan", *options, *SPEEDS).json()
-    saving = ["--steps", 4, "--save-every", 4, "--output", "out"]
+    saving = ["--steps", 10, "--save-every", 10, "--output", "out"]
     run = offload("finetune", *options, *saving, "--data", write("data.txt", NUMBERS))
     measured = {
         "swap_bytes": run.events("done")[0]["swap_bytes"],
-        "bytes_written_per_step": run.events("step")[-1]["bytes_written"],
+        "bytes_written_per_step": statistics.mean(step["bytes_written"] for step in run.events("step")[4:]),
         "output_bytes": sum(map(os.path.getsize, Path("out").glob("*.safetensors"))),
         "checkpoint_bytes": sum(map(os.path.getsize, Path("out/checkpoint").iterdir())),
     }
