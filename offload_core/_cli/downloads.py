@@ -5,6 +5,7 @@ import io
 import sys
 from typing import Any
 
+from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 from tqdm import tqdm
 
 from offload_core._cli.display import printable
@@ -16,8 +17,9 @@ _SECONDS_BETWEEN_LINES = 10
 class DownloadLines(tqdm):  # type: ignore[type-arg]
     """Takes the place of the Hub's bar. It writes to standard error, because the output may be a model's text."""
 
-    def __init__(self, **options: Any) -> None:
-        quiet = {"file": io.StringIO(), "disable": False, "leave": True}
+    def __init__(self, name: str | None = None, **options: Any) -> None:
+        """`name` is the Hub's own argument, which tqdm refuses."""
+        quiet = {"file": io.StringIO(), "disable": bool(HF_HUB_DISABLE_PROGRESS_BARS), "leave": True}
         super().__init__(**{**options, **quiet, "mininterval": _SECONDS_BETWEEN_LINES, "miniters": 1})
 
     def display(self, *_: Any, **__: Any) -> None:

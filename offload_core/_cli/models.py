@@ -68,7 +68,7 @@ def load_model(engine: Engine, name: str, dtype: str) -> Any:
             dtype=dtype if dtype == "auto" else getattr(torch, dtype),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # transformers' own error only points at that table
-            tqdm_class=None if _may_show_bars() else DownloadLines,
+            tqdm_class=None if _may_show_bars() else DownloadLines,  # any one rank may do the download
         )
     finally:
         transformers.logging.set_verbosity(verbosity)

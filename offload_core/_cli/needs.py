@@ -44,6 +44,11 @@ def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> in
     return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
 
 
+def chunk_bytes(cache_bytes: int) -> int:
+    """The pieces that a gradient is sent to other ranks in."""
+    return min(max(1 << (cache_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+
+
 class Transit:
     """The plain memory that weights and gradients take on their way between ranks, on the side that computes."""
 
@@ -69,8 +74,7 @@ class Transit:
         """While a gradient is sent: the chunks that wait, the newest, what comes in for one, and its sum."""
         if not self._averaged_bytes or gradient_bytes < MIN_PAGED_BYTES:
             return 0
-        limit = min(max(1 << (self._cache_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
-        chunk = min(gradient_bytes, limit)
+        chunk = min(gradient_bytes, chunk_bytes(self._cache_bytes))
         # The courier keeps up with the backward pass, so only the chunks of one gradient queue.
         waiting = min(max(self._cache_bytes // 4, chunk) + chunk, gradient_bytes)
         return waiting + chunk + chunk // self._ranks

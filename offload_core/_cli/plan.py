@@ -11,7 +11,7 @@ import torch
 from accelerators import Accelerator, CpuAccelerator, get_accelerator
 from offload_core._cli import models, needs, traffic
 from offload_core._cli.disk_speed import probing
-from offload_core._cli.display import complain, say_json, show_table
+from offload_core._cli.display import Reporter, complain, say_json, show_table
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
 from offload_core._cli.machine import nearest_existing
@@ -22,6 +22,7 @@ from offload_core._sizes import format_size
 
 _PROBE_SECONDS = 0.3
 _PROBE_WIDTH, _MAX_PROBE_ROWS = 1024, 4096
+_SLOW_TO_PLAN_WEIGHTS = 250
 _SECONDS_PER_DAY = 24 * 60 * 60
 
 
@@ -75,6 +76,8 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     saved_dtype, dtype = config.dtype or torch.float32, getattr(torch, job.recipe.dtype)
     model = models.build_without_weights(config, job.recipe)
     weights, footprint = list(model.parameters()), Footprint.of(model.parameters())
+    if len(weights) > _SLOW_TO_PLAN_WEIGHTS:
+        Reporter(as_json=job.as_json).announce("Rehearsing the steps, which may take a minute.")
     space = needs.estimate(model, job, saved_dtype, host_budget, device_budget)
     host_cache = needs.cache_bytes(job, host_budget, computes_there=is_on_host)
     is_short_of_cache = is_on_host and space.exceeds_cache

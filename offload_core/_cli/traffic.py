@@ -7,7 +7,7 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._cli.needs import MIN_PAGED_BYTES
+from offload_core._cli.needs import MIN_PAGED_BYTES, chunk_bytes
 from offload_core._cli.rehearsal import Role, Touch
 from offload_core._optim.update import state_dtype, state_names
 from offload_core._paging.block import Access, Block, Home, Span, choose_page_bytes
@@ -17,9 +17,9 @@ from offload_core._tensor.tiles import tile_bytes_in
 
 # Steps to warm up, and steps to measure. Where much of the state is cached, steps differ by a fifth.
 _FEW_STEPS, _MANY_STEPS = (3, 2), (4, 12)
-# These keep a huge run quick to plan. Further batches are like the last, pages can grow, and a cache that is
+# These keep a huge run quick to plan. Further batches are like the later ones, pages can grow, and a cache that is
 # smaller than this share of the state saves next to nothing either way.
-_MAX_BATCHES, _MAX_PAGES, _LEAST_CACHED_SHARE = 3, 3000, 1 / 64
+_MAX_BATCHES, _MAX_MEASURED_BATCHES, _MAX_PAGES, _LEAST_CACHED_SHARE = 8, 32, 3000, 1 / 64
 
 
 class Traffic(NamedTuple):
@@ -37,14 +37,14 @@ def of_a_step(
 ) -> Traffic:
     run = _Run(weights, job, cache_bytes, is_on_host)
     touches = [touch for touch in touches if weights[touch.weight].nbytes >= MIN_PAGED_BYTES]
-    batches, total = min(job.recipe.accumulate, _MAX_BATCHES), torch.zeros(2, dtype=torch.long)
+    batches = min(job.recipe.accumulate, _MAX_BATCHES)
     warm, measured = _MANY_STEPS if 4 * cache_bytes > run.state_bytes else _FEW_STEPS
-    for step in range(warm + measured):
-        costs = [run.batch(touches) for _ in range(batches)]
-        costs += [costs[-1]] * (job.recipe.accumulate - batches) + [run.step()]
-        if step >= warm:
-            total += torch.tensor(costs).sum(0)
-    return Traffic(*(total // measured).tolist())
+    steps = []
+    for _ in range(warm + min(measured, _MAX_MEASURED_BATCHES // batches)):
+        costs = torch.tensor([run.batch(touches) for _ in range(batches)], dtype=torch.float64)
+        further = (job.recipe.accumulate - batches) * costs[batches // 2 :].mean(0)
+        steps.append(costs.sum(0) + further + torch.tensor(run.step()))
+    return Traffic(*torch.stack(steps[warm:]).mean(0).long().tolist())
 
 
 class _Run:
@@ -75,7 +75,7 @@ class _Run:
             self._update(index)
             if role is Role.GRADIENT:
                 self._take_gradient(index, index in looked_up)
-            elif role is Role.READ:
+            elif role is Role.READ or self._is_gathered_whole(index):
                 self._read(index)
             else:
                 self._weight(index)  # rows go around the cache
@@ -94,6 +94,9 @@ class _Run:
         self._cache.end_pass("step")
         return self._count()
 
+    def _is_gathered_whole(self, index: int) -> bool:
+        return self._is_partitioned and self._weights[index].nbytes <= self._budget_bytes
+
     def _update(self, index: int) -> None:
         if index not in self._awaiting_update:
             return
@@ -108,7 +111,11 @@ class _Run:
 
     def _read(self, index: int) -> None:
         weight = self._weights[index]
-        self._use_whole("read", self._weight(index), Access.READ)
+        block = self._weight(index)
+        if self._is_partitioned and block.nbytes > self._cache.capacity // 4:  # it is copied out
+            self._use_in_tiles("read", {block: Access.READ})
+        else:
+            self._use_whole("read", block, Access.READ)
         is_large = weight.dim() == 2 and weight.requires_grad and self._is_backward
         if not is_large or (index, "product") in self._blocks:
             return
@@ -151,6 +158,8 @@ class _Run:
                 self._cache.host.batch_bytes
             ):
                 self._cache.use("fill", [part])
+            if self._ranks > 1 and self._weights[index].nbytes > chunk_bytes(self._budget_bytes):
+                self._needing_norm.add(index)  # it arrived in pieces
             self._remove(parts)
 
     def _weight(self, index: int) -> Block:

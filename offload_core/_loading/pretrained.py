@@ -157,8 +157,13 @@ def _find_weights(
             return [_fetch_shard(name, shard, hub) for shard in _shard_names(index)], is_safetensors
     raise LoadError(
         f"Found no weights for {name}: no model{infix}.safetensors, no pytorch_model{infix}.bin and no index of "
-        "shards. For an adapter, load its base model here and the adapter with PEFT."
+        f"shards.{_unreachable(name)} For an adapter, load its base model here and the adapter with PEFT."
     )
+
+
+def _unreachable(name: str) -> str:
+    """transformers answers alike for a file that does not exist and for one that it cannot ask about."""
+    return "" if os.path.isdir(name) else " The Hub may be out of reach: check the network and offline mode."
 
 
 def _fetch(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
@@ -174,7 +179,9 @@ def _fetch(name: str, filename: str, hub: dict[str, Any]) -> Path | None:
 
 def _fetch_shard(name: str, filename: str, hub: dict[str, Any]) -> Path:
     if (path := _fetch(name, filename, hub)) is None:
-        raise LoadError(f"The shard {filename} of {name} is missing. Download or copy the model again.")
+        raise LoadError(
+            f"The shard {filename} of {name} is missing.{_unreachable(name)} Download or copy the model again."
+        )
     return path
 
 

@@ -72,6 +72,15 @@ def test_activations_and_arithmetic_are_those_of_plain_pytorch(offload, medium, 
     assert planned["flops_per_step"] == pytest.approx(sum(event.flops() for event in events), rel=0.1)
 
 
+def test_batches_that_stay_in_the_cache_add_no_writes(offload, medium):
+    """The weights and their gradients fit, and the optimizer's state does not."""
+    options = [medium, "--host-memory", "28MiB", "--sequence-length", 8, *SPEEDS, "--json"]
+    one, many = (
+        offload("plan", *options, "--accumulate", n).json()["bytes_written_per_step"] for n in (1, 64)
+    )
+    assert many == pytest.approx(one, rel=0.1)
+
+
 def test_a_heads_gradient_that_fits_in_the_cache_takes_no_more_memory(offload):
     config = transformers.LlamaConfig(
         vocab_size=1 << 14, hidden_size=1024, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
