@@ -132,6 +132,8 @@ def estimate(
     if state > host_cache and not device_bytes and batches > 1 and head is not None and head.requires_grad:
         in_cache = min(in_cache_bytes(host_cache), never_whole_bytes(host_cache))
         product = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
+    if job.ranks > weight_ranks:  # shares arrive at any time, and can split the room that the last one left
+        product *= 2
 
     swap = state + product - in_place // weight_ranks
     if weight_ranks > 1:
