@@ -153,14 +153,19 @@ class _Run:
             self._blocks[index, "gradient"] = parts[0]
             self._needing_norm.add(index)
         else:
-            gradient = self._block(index, "gradient")
-            for part in Span(gradient, 0, gradient.nbytes, Access.OVERWRITE).split(
-                self._cache.host.batch_bytes
-            ):
-                self._cache.use("fill", [part])
-            if self._ranks > 1 and self._weights[index].nbytes > chunk_bytes(self._budget_bytes):
-                self._needing_norm.add(index)  # it arrived in pieces
+            self._fill(index, self._block(index, "gradient"))
             self._remove(parts)
+
+    def _fill(self, index: int, gradient: Block) -> None:
+        chunk = chunk_bytes(self._budget_bytes) // self._ranks * self._coarseness
+        if self._ranks > 1 and gradient.nbytes > chunk:  # it arrives in pieces, and with no norm
+            starts = range(0, gradient.nbytes, chunk)
+            parts = [Span(gradient, at, min(at + chunk, gradient.nbytes), Access.UPDATE) for at in starts]
+            self._needing_norm.add(index)
+        else:
+            parts = Span(gradient, 0, gradient.nbytes, Access.OVERWRITE).split(self._cache.host.batch_bytes)
+        for part in parts:
+            self._cache.use("fill", [part])
 
     def _weight(self, index: int) -> Block:
         return self._block(index, "weight", is_whole=not self._is_partitioned)
