@@ -22,8 +22,7 @@ _RUNTIME_BYTES = 30 * MIB
 # The process groups and the courier: threads, each with a heap whose top is never trimmed.
 _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
-_ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _MAX_GRADIENT_WASTE_BYTES = 0.4, 128 * MIB, 96 * MIB
-_FITTED_SLACK_BYTES = 64 * MIB  # of any slack beyond this, about half gets used too
+_ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _LEAST_GRADIENT_ROOM_BYTES = 0.4, 128 * MIB, 96 * MIB
 # As in _ranks, which keeps them on objects that need a process group.
 _GATHERS_AHEAD, _MAX_AHEAD_BYTES = 8, 1024 * MIB
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
@@ -95,12 +94,11 @@ def process_bytes(
 ) -> int:
     """What the process holds besides tensors."""
     tokenizer = _TOKENIZER_BYTES_PER_WORD * int(getattr(config.get_text_config(), "vocab_size", 0))
+    slack = heap_slack_bytes(cache_bytes)
     waste = max(
         min(int(_ACTIVATION_WASTE * activation_bytes), _MAX_ACTIVATION_WASTE_BYTES),
-        min(gradient_bytes, _MAX_GRADIENT_WASTE_BYTES),
+        min(gradient_bytes, max(slack, _LEAST_GRADIENT_ROOM_BYTES)),
     )
-    slack = heap_slack_bytes(cache_bytes)
-    waste += min(max(slack - _FITTED_SLACK_BYTES, 0) // 2, gradient_bytes)
     if transit_bytes:  # buffers that one thread makes and another frees fill all the slack that there is
         waste = max(waste, min(slack, transit_bytes)) + _RANK_BYTES
     return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
