@@ -151,5 +151,15 @@ def test_what_is_missing_or_unsuitable_is_named(engine, folder, tmp_path):
     with pytest.raises(offload_core.ConfigError, match="device_map"):
         engine.from_pretrained(folder, device_map={"": "disk"})
     (folder / "model.safetensors").unlink()
-    with pytest.raises(offload_core.LoadError, match="Found no weights"):
+    with pytest.raises(offload_core.LoadError, match=r"Found no weights.*shards\. For an adapter"):
         engine.from_pretrained(folder)
+
+
+def test_weights_that_were_never_downloaded_point_to_the_network(engine, folder, tmp_path):
+    cached, commit = tmp_path / "cache" / "models--someone--tiny", "0" * 40
+    (cached / "snapshots" / commit).mkdir(parents=True)
+    (folder / "config.json").rename(cached / "snapshots" / commit / "config.json")
+    with pytest.raises(offload_core.LoadError, match="Hub may be out of reach"):
+        engine.from_pretrained(
+            "someone/tiny", cache_dir=tmp_path / "cache", revision=commit, local_files_only=True
+        )
