@@ -39,6 +39,7 @@ M = TypeVar("M", bound=nn.Module)
 Folder = str | os.PathLike[str]
 Size = int | float | str
 
+MIN_PAGED_BYTES = 64 * KIB
 _KINDS = {kind.value: kind for kind in Kind} | {
     # DeepSpeed's names.
     "lp_params": Kind.PARAMETERS,
@@ -71,7 +72,7 @@ class Engine:
         nvme_path: Folder | Sequence[Folder] | None = None,
         host_memory: Size | None = None,
         device_memory: Size | None = None,
-        min_paged_bytes: Size = 64 * KIB,
+        min_paged_bytes: Size = MIN_PAGED_BYTES,
         accelerator: str | Accelerator | None = None,
         partition_weights: bool = True,
         *,

@@ -11,11 +11,14 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
+from offload_core._engine import MIN_PAGED_BYTES
 from offload_core._process import heap_slack_bytes
-from offload_core._sizes import KIB, MIB
-from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
+from offload_core._ranks.gathering import MAX_AHEAD, MAX_AHEAD_BYTES
+from offload_core._ranks.partition import chunk_bytes_in
+from offload_core._sizes import MIB
+from offload_core._tensor.matmul import matrix_tile_bytes
+from offload_core._tensor.placing import Place, Placing
 
-MIN_PAGED_BYTES = 64 * KIB
 _TOKENIZER_BYTES_PER_WORD = 600
 # Code that only a real step touches, and the buffers of the libraries that it calls.
 _RUNTIME_BYTES = 30 * MIB
@@ -23,10 +26,6 @@ _RUNTIME_BYTES = 30 * MIB
 _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _LEAST_GRADIENT_ROOM_BYTES = 0.4, 128 * MIB, 96 * MIB
-# As in _ranks, which keeps them on objects that need a process group.
-_GATHERS_AHEAD, _MAX_AHEAD_BYTES = 8, 1024 * MIB
-_MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
-_MAX_MATRIX_TILE_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +40,6 @@ class Needs:
 def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> int:
     """The rest of the budget is for weights that are gathered from other ranks."""
     return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
-
-
-def chunk_bytes(cache_bytes: int) -> int:
-    """The pieces that a gradient is sent to other ranks in."""
-    return min(max(1 << (cache_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
 
 
 class Transit:
@@ -65,22 +59,22 @@ class Transit:
         if not self._gathered or weight_bytes < MIN_PAGED_BYTES:
             return 0
         piece = self._piece(weight_bytes)
-        ahead = _GATHERS_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
-        room = min(self._cache_bytes * 3 // 4, _MAX_AHEAD_BYTES)
+        ahead = MAX_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
+        room = min(self._cache_bytes * 3 // 4, MAX_AHEAD_BYTES)
         return max(piece, min(piece + ahead, room)) + piece * self._is_on_host
 
     def averaging(self, gradient_bytes: int) -> int:
         """While a gradient is sent: the chunks that wait, the newest, what comes in for one, and its sum."""
         if not self._averaged_bytes or gradient_bytes < MIN_PAGED_BYTES:
             return 0
-        chunk = min(gradient_bytes, chunk_bytes(self._cache_bytes))
+        chunk = min(gradient_bytes, chunk_bytes_in(self._cache_bytes))
         # The courier keeps up with the backward pass, so only the chunks of one gradient queue.
         waiting = min(max(self._cache_bytes // 4, chunk) + chunk, gradient_bytes)
         return waiting + chunk + chunk // self._ranks
 
     def _piece(self, nbytes: int) -> int:
         """A weight that exceeds the cache is used in tiles."""
-        return nbytes if nbytes <= self._cache_bytes else min(self._cache_bytes // 8, _MAX_MATRIX_TILE_BYTES)
+        return nbytes if nbytes <= self._cache_bytes else matrix_tile_bytes(self._cache_bytes)
 
 
 def process_bytes(
@@ -119,17 +113,17 @@ def estimate(
 
     table, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
     # A gradient that is paged from birth has pages of its own until it is added to the weight's.
-    spare = 0
-    if table.requires_grad and table.nbytes > never_whole_bytes(host_cache):
+    spare, placing = 0, Placing(host_cache, is_on_host=not device_bytes, is_short_of_cache=True)
+    if table.requires_grad and placing.is_never_whole(table.nbytes):
         spare = table.nbytes * (2 * (table is head) + (batches > 1 or job.ranks > 1))
 
     state = weights + gradients + optimizer + spare
 
     # One that is computed in the cache has pages of its own too.
     product = 0
-    if state > host_cache and not device_bytes and batches > 1 and head is not None and head.requires_grad:
-        in_cache = min(in_cache_bytes(host_cache), never_whole_bytes(host_cache))
-        product = head.nbytes if HEAP_LIMIT_BYTES < head.nbytes <= in_cache else 0
+    if state > host_cache and batches > 1 and not spare and head is not None and head.requires_grad:
+        is_in_cache = placing.is_large(head.nbytes) and placing.of_product(head.nbytes) is Place.CACHE
+        product = head.nbytes * is_in_cache
     if job.ranks > weight_ranks:  # shares arrive at any time, and can split the room that the last one left
         product *= 2
 

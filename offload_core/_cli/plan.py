@@ -11,7 +11,7 @@ import torch
 from accelerators import Accelerator, CpuAccelerator, get_accelerator
 from offload_core._cli import models, needs, traffic
 from offload_core._cli.disk_speed import probing
-from offload_core._cli.display import Reporter, complain, say_json, show_table
+from offload_core._cli.display import complain, say_json, show_table
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
 from offload_core._cli.machine import nearest_existing
@@ -19,6 +19,7 @@ from offload_core._cli.rehearsal import rehearse
 from offload_core._engine import cache_budget, swap_folders
 from offload_core._process import resident
 from offload_core._sizes import format_size
+from offload_core._tensor.placing import Placing
 
 _PROBE_SECONDS = 0.3
 _PROBE_WIDTH, _MAX_PROBE_ROWS = 1024, 4096
@@ -77,13 +78,12 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     model = models.build_without_weights(config, job.recipe)
     weights, footprint = list(model.parameters()), Footprint.of(model.parameters())
     if len(weights) > _SLOW_TO_PLAN_WEIGHTS:
-        Reporter(as_json=job.as_json).announce("Rehearsing the steps, which may take a minute.")
+        complain("note", "Rehearsing the steps, which may take a minute.")
     space = needs.estimate(model, job, saved_dtype, host_budget, device_budget)
     host_cache = needs.cache_bytes(job, host_budget, computes_there=is_on_host)
-    is_short_of_cache = is_on_host and space.exceeds_cache
     computing_cache = needs.cache_bytes(job, device_budget or host_budget, computes_there=True)
     transit = needs.Transit(model, job, computing_cache, is_on_host=is_on_host)
-    work = rehearse(model, job.recipe, host_cache, transit, is_short_of_cache=is_short_of_cache)
+    work = rehearse(model, job.recipe, Placing(host_cache, is_on_host, space.exceeds_cache), transit)
 
     computing_bytes = work.peak_bytes + work.transit_bytes + space.unpaged_bytes
     # This process has imported what a run would, and holds no tensor yet.

@@ -13,7 +13,7 @@ from offload_core._cli.display import without_logging
 from offload_core._cli.jobs import Recipe
 from offload_core._cli.needs import Transit
 from offload_core._cli.training import next_token_loss
-from offload_core._tensor import large
+from offload_core._tensor.placing import Place, Placing
 from offload_core._torch_private import FakeTensorMode, TorchDispatchMode, in_backward
 
 logger = logging.getLogger(__name__)
@@ -40,16 +40,14 @@ class Work(NamedTuple):
     touches: list[Touch]
 
 
-def rehearse(
-    model: Any, recipe: Recipe, host_bytes: int, transit: Transit, *, is_short_of_cache: bool
-) -> Work:
+def rehearse(model: Any, recipe: Recipe, placing: Placing, transit: Transit) -> Work:
     """`model` is on the meta device, and is of no further use."""
     try:
         # torch logs a traceback for an op that fails, before it raises.
         with without_logging(), FakeTensorMode(allow_non_fake_inputs=True):
             _make_fake(model)
             tokens = torch.zeros(recipe.batch_size, recipe.sequence_length, dtype=torch.long)
-            with _Counter(model, host_bytes, transit, is_short_of_cache) as counter:
+            with _Counter(model, placing, transit) as counter:
                 next_token_loss(model.train(), tokens, tokens).backward()
     except Exception as error:  # a model's code may need values, and can fail in any way without them
         logger.warning(
@@ -93,7 +91,7 @@ def _make_fake(model: nn.Module) -> None:
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, model: nn.Module, host_bytes: int, transit: Transit, is_short_of_cache: bool) -> None:
+    def __init__(self, model: nn.Module, placing: Placing, transit: Transit) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops = self.peak_bytes = self.peak_with_transit = self._live_bytes = 0
         self._transit = transit
@@ -105,14 +103,13 @@ class _Counter(TorchDispatchMode):
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(self._take_gradient)
-        self._never_whole_bytes = large.never_whole_bytes(host_bytes)
-        self._in_cache_bytes = large.in_cache_bytes(host_bytes) if is_short_of_cache else 0
+        self._placing = placing
         self._large_shapes = {
             layer.weight.shape
             for layer in model.modules()
             if isinstance(layer, nn.Linear | nn.Embedding)
             and layer.weight.requires_grad
-            and layer.weight.nbytes > min(self._never_whole_bytes, large.HEAP_LIMIT_BYTES)
+            and placing.is_large(layer.weight.nbytes)
         }
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,7 +160,7 @@ class _Counter(TorchDispatchMode):
 
     def _takes_no_memory(self, op_name: str, tensor: torch.Tensor) -> bool:
         """The engine writes a large gradient straight into pages, or else only its rows that are not zero."""
-        if op_name == "add" and tensor.nbytes <= self._never_whole_bytes:
+        if op_name == "add" and not self._placing.is_never_whole(tensor.nbytes):
             return False  # a tied weight's sum, of which one part is in the cache
         return tensor.shape in self._large_shapes and not (
             op_name == "mm" and self._is_plain_gradient(tensor)
@@ -171,7 +168,7 @@ class _Counter(TorchDispatchMode):
 
     def _is_plain_gradient(self, tensor: torch.Tensor) -> bool:
         is_large = tensor.shape in self._large_shapes
-        return is_large and self._in_cache_bytes < tensor.nbytes <= self._never_whole_bytes
+        return is_large and self._placing.of_product(tensor.nbytes) is Place.MAPPING
 
 
 def _grouped_product(left: torch.Tensor, right: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

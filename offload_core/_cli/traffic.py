@@ -7,12 +7,14 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._cli.needs import MIN_PAGED_BYTES, chunk_bytes
 from offload_core._cli.rehearsal import Role, Touch
+from offload_core._engine import MIN_PAGED_BYTES
 from offload_core._optim.update import state_dtype, state_names
-from offload_core._paging.block import Access, Block, Home, Span, choose_page_bytes
-from offload_core._paging.dry_run import DryRun
-from offload_core._tensor.large import HEAP_LIMIT_BYTES, in_cache_bytes, never_whole_bytes
+from offload_core._paging.block import Access, Block, Home, Kind, Span, choose_page_bytes
+from offload_core._paging.dry_run import dry_caches
+from offload_core._paging.order import Pass
+from offload_core._ranks.partition import chunk_bytes_in
+from offload_core._tensor.placing import Place, Placing
 from offload_core._tensor.tiles import tile_bytes_in
 
 # Steps to warm up, and steps to measure. Where much of the state is cached, steps differ by a fifth.
@@ -57,7 +59,8 @@ class _Run:
         self._is_partitioned = job.ranks > 1 and job.partition_weights
         self._budget_bytes = cache_bytes
         self.state_bytes = state_bytes = Footprint.of(weights).training_state // job.ranks
-        self._cache = DryRun(max(cache_bytes, int(state_bytes * _LEAST_CACHED_SHARE)))
+        self._capacity = max(cache_bytes, int(state_bytes * _LEAST_CACHED_SHARE))
+        self._cache = dry_caches(self._capacity)
         self._coarseness = max(state_bytes // (_MAX_PAGES * choose_page_bytes([1], 4, cache_bytes)), 1)
         self._blocks: dict[tuple[int, str], Block] = {}
         self._awaiting_update: set[int] = set()
@@ -68,9 +71,10 @@ class _Run:
     def batch(self, touches: Sequence[Touch]) -> Traffic:
         looked_up = {touch.weight for touch in touches if touch.role is Role.LOOK_UP}
         self._is_backward = False
+        self._cache.begin_pass(Pass("forward"))
         for index, role, is_backward in touches:
             if is_backward and not self._is_backward:
-                self._cache.end_pass("forward")
+                self._end(Pass("forward"))
                 self._is_backward = True
             self._update(index)
             if role is Role.GRADIENT:
@@ -79,7 +83,7 @@ class _Run:
                 self._read(index)
             else:
                 self._weight(index)  # rows go around the cache
-        self._cache.end_pass("backward")
+        self._end(Pass("backward"))
         return self._count()
 
     def step(self) -> Traffic:
@@ -91,7 +95,7 @@ class _Run:
             for index in sorted(self._awaiting_update):
                 self._update(index)
                 self._use_in_tiles("exchange", {self._weight(index): Access.OVERWRITE})
-        self._cache.end_pass("step")
+        self._end(Pass("step"))
         return self._count()
 
     def _is_gathered_whole(self, index: int) -> bool:
@@ -112,25 +116,26 @@ class _Run:
     def _read(self, index: int) -> None:
         weight = self._weights[index]
         block = self._weight(index)
-        if self._is_partitioned and block.nbytes > self._cache.capacity // 4:  # it is copied out
+        if self._is_partitioned and block.nbytes > self._capacity // 4:  # it is copied out
             self._use_in_tiles("read", {block: Access.READ})
         else:
             self._use_whole("read", block, Access.READ)
-        is_large = weight.dim() == 2 and weight.requires_grad and self._is_backward
-        if not is_large or (index, "product") in self._blocks:
+        is_large = weight.dim() == 2 and weight.requires_grad and self._placing.is_large(weight.nbytes)
+        if not (is_large and self._is_backward) or (index, "product") in self._blocks:
             return
-        if self._is_on_host and HEAP_LIMIT_BYTES < weight.nbytes <= self._largest_in_cache_bytes():
+        place = self._placing.of_product(weight.nbytes)
+        if place is Place.CACHE:
             self._use_whole("product", self._block(index, "product", is_whole=True), Access.OVERWRITE)
-        elif weight.nbytes > never_whole_bytes(self._budget_bytes):
+        elif place is Place.TILES:
             self._use_in_tiles("product", {self._block(index, "product", is_whole=True): Access.OVERWRITE})
 
-    def _largest_in_cache_bytes(self) -> int:
-        is_short = self._cache.stats.paged_bytes > self._cache.capacity
-        return in_cache_bytes(self._budget_bytes) if is_short else 0
+    @property
+    def _placing(self) -> Placing:
+        return Placing(self._budget_bytes, self._is_on_host, self._cache.is_oversubscribed)
 
     def _take_gradient(self, index: int, is_looked_up: bool) -> None:
         """A large weight's comes in paged parts, one for a product and one for a look-up."""
-        is_never_whole = self._weights[index].nbytes > never_whole_bytes(self._budget_bytes)
+        is_never_whole = self._placing.is_never_whole(self._weights[index].nbytes)
         if is_looked_up and is_never_whole:
             self._use_in_tiles("rows", {self._block(index, "rows", is_whole=True): Access.UPDATE})
         parts = [
@@ -157,7 +162,7 @@ class _Run:
             self._remove(parts)
 
     def _fill(self, index: int, gradient: Block) -> None:
-        chunk = chunk_bytes(self._budget_bytes) // self._ranks * self._coarseness
+        chunk = chunk_bytes_in(self._budget_bytes) // self._ranks * self._coarseness
         if self._ranks > 1 and gradient.nbytes > chunk:  # it arrives in pieces, and with no norm
             starts = range(0, gradient.nbytes, chunk)
             parts = [Span(gradient, at, min(at + chunk, gradient.nbytes), Access.UPDATE) for at in starts]
@@ -165,7 +170,7 @@ class _Run:
         else:
             parts = Span(gradient, 0, gradient.nbytes, Access.OVERWRITE).split(self._cache.host.batch_bytes)
         for part in parts:
-            self._cache.use("fill", [part])
+            self._use("fill", [part])
 
     def _weight(self, index: int) -> Block:
         return self._block(index, "weight", is_whole=not self._is_partitioned)
@@ -179,29 +184,38 @@ class _Run:
             )
             itemsize = itemsize or weight.itemsize
             page_bytes = choose_page_bytes(shape, itemsize, self._budget_bytes) * self._coarseness
-            home = Home.SWAP if name == "weight" else Home.ZERO
-            self._blocks[index, name] = self._cache.add(
-                (index, name), shape.numel() * itemsize, page_bytes, home
-            )
+            key, nbytes = self._cache.unused_key((index, name)), shape.numel() * itemsize
+            block = Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=Kind.OTHER, origin=None)
+            for page in block.pages:
+                page.home = Home.SWAP if name == "weight" else Home.ZERO
+            self._cache.add(block)
+            self._blocks[index, name] = block
         return self._blocks[index, name]
 
     def _use_whole(self, label: Hashable, block: Block, access: Access) -> None:
-        if block.frame_bytes > self._cache.capacity:
+        if block.frame_bytes > self._capacity:
             self._use_in_tiles(label, {block: access})
         else:
-            self._cache.use((label, self._is_backward), [Span(block, 0, block.nbytes, access)])
+            self._use(label, [Span(block, 0, block.nbytes, access)])
 
     def _use_in_tiles(self, label: Hashable, accesses: dict[Block, Access]) -> None:
         """Blocks that are used together have pages that line up."""
-        pages = max(tile_bytes_in(self._cache.capacity) // sum(block.page_bytes for block in accesses), 1)
+        pages = max(tile_bytes_in(self._capacity) // sum(block.page_bytes for block in accesses), 1)
         tiles = [
             Span(block, 0, block.nbytes, access).split(pages * block.page_bytes)
             for block, access in accesses.items()
         ]
-        for spans in zip(
-            *tiles, strict=False
-        ):  # a whole weight is longer than this rank's share of the state
-            self._cache.use((label, self._is_backward), list(spans))
+        # A whole weight is longer than this rank's share of the state.
+        for spans in zip(*tiles, strict=False):
+            self._use(label, spans)
+
+    def _use(self, label: Hashable, spans: Sequence[Span]) -> None:
+        with self._cache.pin((label, self._is_backward), spans):
+            pass
+
+    def _end(self, label: Pass) -> None:
+        self._cache.end_pass(label)
+        self._cache.settle()
 
     def _remove(self, blocks: list[Block]) -> None:
         for block in blocks:

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from offload_core._errors import OffloadError
 from offload_core._paging.block import Kind
+from offload_core._paging.order import Pass
 from offload_core._paging.pager import Pager
 from offload_core._tensor.paged import PagedTensor, adopt, is_ordinary
 from offload_core._tensor.passes import untraced
@@ -26,13 +27,13 @@ def watch_optimizers(pager: Pager, check: Callable[[], None] | None) -> Callable
                 check()
             _open_step(pager, optimizer)
             _claim_state(pager, optimizer)
-            pager.passes.begin(("step", id(optimizer)))
+            pager.passes.begin(Pass("step", id(optimizer)))
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if (pager := reference()) is not None and any(True for _ in _paged_parameters(pager, optimizer)):
             pager.passes.open_steps.pop(optimizer, None)
             _claim_state(pager, optimizer)
-            pager.passes.end(("step", id(optimizer)))
+            pager.passes.end(Pass("step", id(optimizer)))
 
     handles = [
         register_optimizer_step_pre_hook(untraced(before_step)),

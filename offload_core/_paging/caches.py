@@ -3,23 +3,19 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
 
 from accelerators import Accelerator
-from offload_core._errors import ConfigError
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import Access, Block, Content, Home, Span, Window
 from offload_core._paging.device import DeviceCache
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
-from offload_core._paging.order import Order, side_purpose
+from offload_core._paging.order import Order, Pass, side_purpose
 from offload_core._paging.prefetch import Prefetcher
-from offload_core._paging.stats import Stats
-from offload_core._paging.timeline import Timeline
 from offload_core._sizes import format_size
-from offload_core._storage.swap import SwapSpace
 
 logger = logging.getLogger(__name__)
 
@@ -27,44 +23,29 @@ logger = logging.getLogger(__name__)
 class Caches:
     """Not thread-safe: the pager serialises calls."""
 
-    def __init__(
-        self,
-        accelerator: Accelerator,
-        swap: SwapSpace,
-        timeline: Timeline,
-        host_bytes: int,
-        device_bytes: int,
-        io: Mapping[str, int],
-        *,
-        checksums: bool,
-    ) -> None:
-        self.stats = Stats()
+    def __init__(self, accelerator: Accelerator, disk: Disk, arena: Arena, device_bytes: int) -> None:
+        self.disk = disk
+        self.stats = disk.stats
         self.blocks: dict[int, Block] = {}
         self.order = Order()
-        try:
-            self._io_handle = accelerator.aio_handle(**io)
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"The I/O settings cannot be used: {error}") from error
-        if not hasattr(self._io_handle, "queue"):
-            raise ConfigError(
-                f"The aio_handle() of accelerator {accelerator.name!r} has no `queue`, which the engine does its "
-                "I/O through. Derive the handle from aio_kernels.aio_handle."
-            )
-        self.disk = Disk(self._io_handle.queue, swap, self.stats, timeline, checksums=checksums)
-        arena = Arena(host_bytes, accelerator.pinned_empty)
-        self.host = HostCache(arena, self.disk, self.order, self.stats)
+        self.host = HostCache(arena, disk, self.order, self.stats)
         self.device: DeviceCache | None = None
         if accelerator.device.type != "cpu":
             self.device = DeviceCache(accelerator, device_bytes, self.host, self.order, self.stats)
-        self._prefetchers = [Prefetcher(self.host, self.device, self.blocks)]  # by lane
+        self._prefetchers = [Prefetcher(self.order, self.host, self.device, self.blocks)]  # by lane
         self._accelerator = accelerator
-        self._host_bytes = host_bytes
         self._exceeded_budgets: set[str] = set()
 
     @property
     def is_oversubscribed(self) -> bool:
         """Until this is true the host cache can hold everything, and nothing need be written."""
-        return self.stats.paged_bytes > self._host_bytes
+        return self.stats.paged_bytes > self.host.arena.capacity
+
+    def unused_key(self, lineage: Hashable) -> int:
+        key = hash(lineage)
+        while key in self.blocks:
+            key = hash((key, "twin"))
+        return key
 
     def add(self, block: Block) -> None:
         self.blocks[block.key] = block
@@ -158,12 +139,17 @@ class Caches:
         if wait:
             self.finish_transfers()
 
-    def mark_boundary(self, label: Hashable, *, look_ahead: bool) -> None:
+    def begin_pass(self, label: Pass) -> None:
         for lane, prefetcher in enumerate(self._prefetchers):
-            use = self.order.record((label, lane), is_boundary=True, is_side=bool(lane))
-            if look_ahead:
-                prefetcher.follow(use, ())
-                prefetcher.fetch(self.order.tick)
+            use = self.order.record(("begin", label, lane), is_boundary=True, is_side=bool(lane))
+            prefetcher.follow(use, ())
+            prefetcher.fetch()
+
+    def end_pass(self, label: Pass) -> None:
+        for lane in range(len(self._prefetchers)):
+            self.order.record(("end", label, lane), is_boundary=True, is_side=bool(lane))
+        if label.kind != "forward":
+            self.order.is_first_batch = label.kind == "step"
 
     def settle(self) -> None:
         """Cancel or finish all that is in flight, and free what was prefetched in vain. Idempotent."""
@@ -200,12 +186,12 @@ class Caches:
         ):
             return lambda: None
         if is_side and len(self._prefetchers) == 1:
-            main, side = self._prefetchers[0], Prefetcher(self.host, self.device, self.blocks)
+            main, side = self._prefetchers[0], Prefetcher(self.order, self.host, self.device, self.blocks)
             main.sibling, side.sibling = side, main
             self._prefetchers.append(side)
         prefetcher = self._prefetchers[is_side]
         prefetcher.follow(use, spans)
-        return lambda: prefetcher.fetch(self.order.tick)
+        return prefetcher.fetch
 
     def _stop_prefetchers(self) -> None:
         for prefetcher in self._prefetchers:

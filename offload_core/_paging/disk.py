@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
+from accelerators import Accelerator
 from aio_kernels import File, IoQueue, Priority, Request
-from offload_core._errors import StorageError
+from offload_core._errors import ConfigError, StorageError
 from offload_core._paging.block import Block, Content, Home, Kind, Page
 from offload_core._paging.stats import Stats
 from offload_core._paging.timeline import Timeline
@@ -21,13 +22,28 @@ _WEIGHT_GRANULE_BYTES = 8 * KIB
 
 class Disk:
     def __init__(
-        self, queue: IoQueue, swap: SwapSpace, stats: Stats, timeline: Timeline, *, checksums: bool
+        self,
+        accelerator: Accelerator,
+        io: Mapping[str, int],
+        swap: SwapSpace,
+        timeline: Timeline,
+        *,
+        checksums: bool,
     ) -> None:
+        try:
+            self._handle = accelerator.aio_handle(**io)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The I/O settings cannot be used: {error}") from error
+        if not hasattr(self._handle, "queue"):
+            raise ConfigError(
+                f"The aio_handle() of accelerator {accelerator.name!r} has no `queue`, which the engine does its "
+                "I/O through. Derive the handle from aio_kernels.aio_handle."
+            )
         self.swap = swap
+        self.stats = Stats()
         self.travelling: dict[Page, None] = {}
         self._timeline = timeline
-        self._queue = queue
-        self._stats = stats
+        self._queue: IoQueue = self._handle.queue
         self._takes_checksums = checksums
 
     def reserve(self, block: Block) -> Extent:
@@ -61,9 +77,9 @@ class Disk:
             self._forget_request(page)
             raise
         if reading:
-            self._stats.bytes_read += _read_bytes(page)
+            self.stats.bytes_read += _read_bytes(page)
         elif page.content is Content.DIRTY:
-            self._stats.bytes_written += page.frame_bytes
+            self.stats.bytes_written += page.frame_bytes
             page.home = Home.SWAP
         page.content = Content.CLEAN
         self._forget_request(page)
@@ -102,7 +118,7 @@ class Disk:
             requests.append((request, page, first, memory, target, start - page.start - first))
         for request, page, first, memory, target, skipped in requests:
             self._wait(request, page)
-            self._stats.bytes_read += len(memory)
+            self.stats.bytes_read += len(memory)
             if page.home is Home.SWAP:
                 verify(page, memory.numpy().data, first)
             if memory is not target:
@@ -142,7 +158,7 @@ class Disk:
                 f"Writing to the swap space failed: {error}. The data is still in memory."
             ) from error
         finally:
-            self._stats.stall_seconds += time.perf_counter() - began
+            self.stats.stall_seconds += time.perf_counter() - began
             self._timeline.end_transfer(request)
             if is_late:
                 self._timeline.span("stall", f"wait for a {'write' if page_read is None else 'read'}", began)

@@ -2,6 +2,8 @@
 
 A use is told apart by its op, its bytes and the phase it ran in, so training, evaluation and
 generation are separate paths through one graph, and any known use says where execution is.
+The first batch after an optimizer step has edges of its own: it updates weights, and starts
+the gradients that later batches add to.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from offload_core._paging.block import Access, Page, Span
 
@@ -42,6 +44,11 @@ def side_purpose() -> Hashable:
     return _lane.purpose
 
 
+class Pass(NamedTuple):
+    kind: Literal["forward", "backward", "step"]
+    of: Hashable = None  # which model or optimizer
+
+
 class Reach(NamedTuple):
     """A span, with its block named by key so that it outlives the block."""
 
@@ -52,8 +59,18 @@ class Reach(NamedTuple):
     on_device: bool
 
 
+class _Fork:
+    """What has followed a use, and how often of late."""
+
+    __slots__ = ("likely", "weights")
+
+    def __init__(self) -> None:
+        self.weights: dict[Use, float] = {}
+        self.likely: Use | None = None
+
+
 class Use:
-    __slots__ = ("cut_pages", "gaps", "is_boundary", "likely_next", "nbytes", "reaches", "successors", "tick")
+    __slots__ = ("cut_pages", "forks", "gaps", "is_boundary", "nbytes", "reaches", "tick")
 
     def __init__(self, spans: Sequence[Span], is_boundary: bool) -> None:
         self.reaches = [Reach(s.block.key, s.start, s.stop, s.access, s.on_device) for s in spans]
@@ -64,8 +81,7 @@ class Use:
         self.cut_pages = {s.block.key: s.pages[-1].index for s in spans if s.stop < s.pages[-1].stop}
         # By `group_of`: ticks from this use to the next use of the same pages, when last seen.
         self.gaps: dict[tuple[int, bool], int] = {}
-        self.successors: dict[Use, float] = {}
-        self.likely_next: Use | None = None
+        self.forks: dict[bool, _Fork] = {}  # by `Order.is_first_batch`
 
     def group_of(self, page: Page) -> tuple[int, bool]:
         """A span's pages share a forecast, except one that it ends inside of: the next tile needs that at once."""
@@ -76,6 +92,7 @@ class Use:
 class Order:
     def __init__(self) -> None:
         self.tick = 0
+        self.is_first_batch = True  # until a backward pass ends, and again after an optimizer step
         self._uses: dict[Hashable, Use] = {}
         self._previous: dict[bool, Use] = {}  # by lane
 
@@ -91,7 +108,7 @@ class Order:
             use = self._uses[identity] = Use(spans, is_boundary)
         self.tick = use.tick = now = self.tick + 1
         if (previous := self._previous.get(is_side)) is not None:
-            _note_successor(previous, use)
+            self._note_successor(previous, use)
         self._previous[is_side] = use
         for span in spans:
             for page in span.pages:
@@ -101,40 +118,44 @@ class Order:
                 page.next_use_tick = now + use.gaps.get(use.group_of(page), 0)
         return use
 
+    def likely_after(self, use: Use) -> Use | None:
+        fork = use.forks.get(self.is_first_batch) or use.forks.get(not self.is_first_batch)
+        return None if fork is None else fork.likely
+
     def _prune(self) -> None:
         """Forget the older half. Only uses that never recur, like slices that depend on data, fill the table."""
         stale = set(sorted(self._uses.values(), key=lambda use: use.tick)[: len(self._uses) // 2])
         self._uses = {identity: use for identity, use in self._uses.items() if use not in stale}
         for use in stale:
-            use.successors, use.likely_next = {}, None  # a page may remember it, but not all that followed
-        for use in self._uses.values():
-            use.successors = {next_: weight for next_, weight in use.successors.items() if next_ not in stale}
-            if use.likely_next in stale:
-                use.likely_next = None
+            use.forks = {}  # a page may remember it, but not all that followed
+        for fork in (fork for use in self._uses.values() for fork in use.forks.values()):
+            fork.weights = {use: weight for use, weight in fork.weights.items() if use not in stale}
+            if fork.likely in stale:
+                fork.likely = None
 
+    def _note_successor(self, use: Use, successor: Use) -> None:
+        if (fork := use.forks.get(self.is_first_batch)) is None:
+            fork = use.forks[self.is_first_batch] = _Fork()
+        weights = fork.weights
+        for other in weights:
+            weights[other] *= _DECAY
+        weights[successor] = weights.get(successor, 0.0) + 1.0
+        if len(weights) == 1:
+            fork.likely = successor
+            return
+        if len(weights) > _MAX_SUCCESSORS:
+            del weights[min(weights, key=weights.__getitem__)]
+        threshold = _LIKELY_SHARE * sum(weights.values())
+        likely = sorted((other for other in weights if weights[other] >= threshold), key=weights.__getitem__)
+        # A layer that is sometimes skipped leads on to the other branch, so it covers both.
+        if len(likely) == 2 and self._leads_to(likely[0], likely[1], avoiding=use):
+            likely.reverse()
+        fork.likely = likely[-1] if likely else None
 
-def _note_successor(use: Use, successor: Use) -> None:
-    weights = use.successors
-    for other in weights:
-        weights[other] *= _DECAY
-    weights[successor] = weights.get(successor, 0.0) + 1.0
-    if len(weights) == 1:
-        use.likely_next = successor
-        return
-    if len(weights) > _MAX_SUCCESSORS:
-        del weights[min(weights, key=weights.__getitem__)]
-    threshold = _LIKELY_SHARE * sum(weights.values())
-    likely = sorted((other for other in weights if weights[other] >= threshold), key=weights.__getitem__)
-    # A layer that is sometimes skipped leads on to the other branch, so it covers both.
-    if len(likely) == 2 and _leads_to(likely[0], likely[1], avoiding=use):
-        likely.reverse()
-    use.likely_next = likely[-1] if likely else None
-
-
-def _leads_to(start: Use, goal: Use, *, avoiding: Use) -> bool:
-    use = start.likely_next
-    for _ in range(_MAX_DETOUR_USES):
-        if use is None or use is goal or use is avoiding or use.is_boundary:
-            break
-        use = use.likely_next
-    return use is goal
+    def _leads_to(self, start: Use, goal: Use, *, avoiding: Use) -> bool:
+        use = self.likely_after(start)
+        for _ in range(_MAX_DETOUR_USES):
+            if use is None or use is goal or use is avoiding or use.is_boundary:
+                break
+            use = self.likely_after(use)
+        return use is goal

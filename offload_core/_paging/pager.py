@@ -13,6 +13,7 @@ import torch
 
 from accelerators import Accelerator
 from offload_core._errors import UnsupportedError
+from offload_core._paging.arena import Arena
 from offload_core._paging.block import (
     Access,
     Block,
@@ -25,6 +26,7 @@ from offload_core._paging.block import (
     choose_page_bytes,
 )
 from offload_core._paging.caches import Caches
+from offload_core._paging.disk import Disk
 from offload_core._paging.guard import Guard
 from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.loans import Loans
@@ -61,15 +63,9 @@ class Pager:
         self.timeline = Timeline()
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
         self._accelerator = accelerator
-        self._caches = Caches(
-            accelerator,
-            swap,
-            self.timeline,
-            settings.host_bytes,
-            settings.device_bytes,
-            settings.io,
-            checksums=settings.checksums,
-        )
+        disk = Disk(accelerator, settings.io, swap, self.timeline, checksums=settings.checksums)
+        arena = Arena(settings.host_bytes, accelerator.pinned_empty)
+        self._caches = Caches(accelerator, disk, arena, settings.device_bytes)
         self._loans = Loans(self._caches, self.heap)
         self.guard = Guard(self._caches, self._loans)
         self.passes = Passes(self.guard, self._caches, self._loans, self.timeline)
@@ -328,9 +324,7 @@ class Pager:
         lineage: Hashable,
         origin: Origin | None,
     ) -> Handle:
-        key = hash(("serial", next(self._serials)) if lineage is None else lineage)
-        while key in self._caches.blocks:
-            key = hash((key, "twin"))
+        key = self._caches.unused_key(("serial", next(self._serials)) if lineage is None else lineage)
         page_bytes = choose_page_bytes(shape, itemsize, self.settings.host_bytes)
         handle = Handle(self, Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=kind, origin=origin))
         self._handles.add(handle)

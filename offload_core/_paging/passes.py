@@ -2,12 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from offload_core._errors import OffloadError, StorageError
 from offload_core._paging.caches import Caches
 from offload_core._paging.guard import Guard
 from offload_core._paging.loans import Loans
+from offload_core._paging.order import Pass
 from offload_core._paging.timeline import Timeline
 
 
@@ -20,20 +21,20 @@ class Passes:
         self._loans = loans
         self._timeline = timeline
 
-    def begin(self, label: Hashable) -> None:
+    def begin(self, label: Pass) -> None:
         """A forward pass or an optimizer step begins."""
         self._timeline.begin_pass(label)
         if self._guard.peers is not None:
             self._guard.peers.begin_pass(label)
         with self._guard.exclusive():
             self._loans.collect()
-            self._caches.mark_boundary(("begin", label), look_ahead=True)
+            self._caches.begin_pass(label)
 
-    def end(self, label: Hashable) -> None:
+    def end(self, label: Pass) -> None:
         """Never raises: it runs while another exception may be on its way up."""
         self.settle_peers()
         with contextlib.suppress(OffloadError), self._guard.exclusive():
-            self._caches.mark_boundary(("end", label), look_ahead=False)
+            self._caches.end_pass(label)
             with contextlib.suppress(StorageError):
                 self._loans.collect(addresses=True)
             self._caches.settle()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from offload_core._paging.block import Access, Block, Span
 from offload_core._paging.device import DeviceCache
 from offload_core._paging.host import HostCache
-from offload_core._paging.order import Use
+from offload_core._paging.order import Order, Use
 from offload_core._sizes import MIB
 
 _MIN_AHEAD_USES = 4
@@ -15,7 +15,10 @@ _MAX_AHEAD_BYTES = 512 * MIB
 
 
 class Prefetcher:
-    def __init__(self, host: HostCache, device: DeviceCache | None, blocks: Mapping[int, Block]) -> None:
+    def __init__(
+        self, order: Order, host: HostCache, device: DeviceCache | None, blocks: Mapping[int, Block]
+    ) -> None:
+        self._order = order
         self._host = host
         self._device = device
         self._blocks = blocks
@@ -39,7 +42,8 @@ class Prefetcher:
         if not as_planned:
             self._discard_unwanted(spans)
 
-    def fetch(self, now: int) -> None:
+    def fetch(self) -> None:
+        now = self._order.tick
         while self._reading < len(self._plan):
             tick = now + 1 + self._reading
             spans = self._spans(self._plan[self._reading])
@@ -73,7 +77,7 @@ class Prefetcher:
     def _extend(self, current: Use) -> None:
         plan = self._plan
         while len(plan) < (_MAX_AHEAD_USES if self._planned_bytes < self._wanted_bytes else _MIN_AHEAD_USES):
-            use = (plan[-1] if plan else current).likely_next
+            use = self._order.likely_after(plan[-1] if plan else current)
             if use is None or use.is_boundary:
                 return
             if plan and self._planned_bytes + use.nbytes > self._host.arena.capacity // 2:

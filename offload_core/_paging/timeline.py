@@ -7,12 +7,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from aio_kernels import Request
 from offload_core._errors import ConfigError, OffloadError
+from offload_core._paging.order import Pass
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Timeline:
         self.is_recording = False
         self._events: list[dict[str, Any]] = []
         self._thread_names: dict[int, str] = {}
-        self._passes: dict[Hashable, float] = {}
+        self._passes: dict[Pass, float] = {}
         self._transfers: dict[Request, tuple[str, int, float]] = {}
         self._serials = itertools.count()
 
@@ -66,13 +67,13 @@ class Timeline:
                 self._thread_names.setdefault(track, threading.current_thread().name)
             self._add("X", category, str(name), began, tid=track, dur=(time.perf_counter() - began) * 1e6)
 
-    def begin_pass(self, label: Hashable) -> None:
+    def begin_pass(self, label: Pass) -> None:
         if self.is_recording:
             self._passes[label] = time.perf_counter()
 
-    def end_pass(self, label: Hashable) -> None:
+    def end_pass(self, label: Pass) -> None:
         if (began := self._passes.pop(label, None)) is not None:
-            self.span("pass", label[0] if isinstance(label, tuple) else label, began, _PASSES_TRACK)
+            self.span("pass", label.kind, began, _PASSES_TRACK)
 
     def begin_transfer(self, request: Request, name: str, nbytes: int) -> None:
         if self.is_recording:

@@ -25,6 +25,11 @@ from offload_core._tensor.paged import PagedTensor, new_paged, wrap
 _MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
 
 
+def chunk_bytes_in(budget_bytes: int) -> int:
+    """How much of a large tensor travels at once: a power of two, so a multiple of any element's size."""
+    return min(max(1 << (budget_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
     """What all of an engine's partitions work with."""
@@ -39,8 +44,7 @@ class Site:
 
     @property
     def chunk_bytes(self) -> int:
-        """How much of a large tensor travels at once: a power of two, so a multiple of any element's size."""
-        return min(max(1 << (self.budget_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+        return chunk_bytes_in(self.budget_bytes)
 
     def divide(self, numel: int) -> Division:
         return Division(numel, self.courier.wire.size)

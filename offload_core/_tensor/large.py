@@ -15,45 +15,19 @@ from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind
 from offload_core._paging.pager import Pager
 from offload_core._process import fresh_zeros
-from offload_core._sizes import MIB
 from offload_core._tensor.call import resident
 from offload_core._tensor.matmul import row_tiles
 from offload_core._tensor.paged import PagedTensor, new_paged
 from offload_core._tensor.passes import untraced
-
-# Between these, a gradient is paged from birth if it exceeds the host budget.
-_NEVER_PAGED_BYTES, _ALWAYS_PAGED_BYTES = 16 * MIB, 256 * MIB
-# glibc maps anything larger afresh, each time.
-HEAP_LIMIT_BYTES = 32 * MIB
+from offload_core._tensor.placing import Place, Placing
 
 
 def is_large(pager: Pager, weight: torch.Tensor) -> bool:
-    is_mapped_afresh = pager.device.type == "cpu" and weight.nbytes > HEAP_LIMIT_BYTES
-    return weight.dim() == 2 and (is_mapped_afresh or _is_never_whole(pager, weight))
+    return weight.dim() == 2 and _placing(pager, pager.device).is_large(weight.nbytes)
 
 
-def never_whole_bytes(host_bytes: int) -> int:
-    """A gradient that is larger than this is paged from birth."""
-    return max(_NEVER_PAGED_BYTES, min(host_bytes, _ALWAYS_PAGED_BYTES))
-
-
-def in_cache_bytes(host_bytes: int) -> int:
-    """A linear layer's gradient of up to this size is computed in a host cache that is short of room."""
-    return host_bytes // 2
-
-
-def _is_never_whole(pager: Pager, weight: torch.Tensor) -> bool:
-    return weight.nbytes > never_whole_bytes(pager.settings.host_bytes)
-
-
-def _fits_beside_the_rest(weight: PagedTensor) -> bool:
-    """Then a head's gradient, which comes while all activations are still alive, costs no memory of its own."""
-    pager = weight._handle.pager
-    return (
-        weight.is_cpu
-        and pager.is_oversubscribed
-        and weight.nbytes <= in_cache_bytes(pager.settings.host_bytes)
-    )
+def _placing(pager: Pager, device: torch.device) -> Placing:
+    return Placing(pager.settings.host_bytes, device.type == "cpu", pager.is_oversubscribed)
 
 
 class LargeTensor(PagedTensor):
@@ -88,13 +62,11 @@ def _wants_paged_gradient(weight: torch.Tensor) -> bool:
     )
 
 
-def _zero_gradient(weight: PagedTensor, role: str) -> torch.Tensor:
+def _zero_gradient(weight: PagedTensor, role: str, place: Place) -> torch.Tensor:
     handle = weight._handle
-    is_paged = _is_never_whole(handle.pager, weight) or (role == "linear" and _fits_beside_the_rest(weight))
-    if weight.is_cpu and not is_paged:
-        memory = fresh_zeros(
-            weight.nbytes, huge_pages=role == "linear"
-        )  # an embedding's has few rows written
+    if place is Place.MAPPING:
+        # An embedding's has few rows written.
+        memory = fresh_zeros(weight.nbytes, huge_pages=role == "linear")
         # Not a view, which autograd would not add to in place.
         return torch.frombuffer(memory, dtype=weight.dtype).resize_(weight.shape)
     return new_paged(
@@ -135,18 +107,20 @@ class _Linear(torch.autograd.Function):
         ):
             for_weight = upstream.t().mm(inputs)
         else:
-            for_weight = _zero_gradient(weight, "linear")
-            _multiply_into(for_weight, upstream.t(), inputs)
+            for_weight = _weight_gradient(weight, upstream.t(), inputs)
         return for_inputs, for_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None
 
 
-def _multiply_into(result: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    if isinstance(result, PagedTensor) and not _fits_beside_the_rest(result):
+def _weight_gradient(weight: PagedTensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    place = _placing(weight._handle.pager, weight.device).of_product(weight.nbytes)
+    result = _zero_gradient(weight, "linear", place)
+    if isinstance(result, PagedTensor) and place is Place.TILES:
         for _, start, length in row_tiles(result):
             result[start : start + length] = left[start : start + length].mm(right)
-        return
+        return result
     with resident("gradient", [result, left, right], [Access.OVERWRITE, Access.READ, Access.READ]) as plain:
         torch.mm(plain[1], plain[2], out=plain[0])
+    return result
 
 
 def _embedding(input: torch.Tensor, weight: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
@@ -178,7 +152,8 @@ class _Embedding(torch.autograd.Function):
             return None, sum_by_row(upstream, indices, row_count, padding, by_frequency), None
         rows, positions = indices.long().unique(return_inverse=True)
         sums = sum_by_row(upstream, positions, len(rows), -1, by_frequency)
-        gradient = _zero_gradient(ctx.weight, "embedding")
+        place = _placing(ctx.weight._handle.pager, ctx.weight.device).of_rows(ctx.weight.nbytes)
+        gradient = _zero_gradient(ctx.weight, "embedding", place)
         for _, start, length in (
             row_tiles(gradient) if isinstance(gradient, PagedTensor) else [(0, 0, row_count)]
         ):

@@ -9,7 +9,7 @@ import torch
 from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
 from offload_core._tensor.layout import outermost_dim
 from offload_core._tensor.paged import PagedTensor
-from offload_core._tensor.tiles import tile_bytes
+from offload_core._tensor.tiles import tile_bytes_in
 
 
 def product(call: Call) -> Any:
@@ -58,11 +58,15 @@ def grouped_product(call: Call) -> Any:
     return result
 
 
+def matrix_tile_bytes(budget_bytes: int) -> int:
+    return 2 * tile_bytes_in(budget_bytes)
+
+
 def row_tiles(matrix: PagedTensor) -> Iterator[tuple[int, int, int]]:
     """Arguments for `narrow` that cut the matrix along its rows in memory, at page boundaries if possible."""
     dim = outermost_dim(matrix)
     page_bytes = matrix._handle.block.page_bytes
-    wanted_bytes = max(2 * tile_bytes(matrix, on_host=False) // page_bytes, 1) * page_bytes
+    wanted_bytes = max(matrix_tile_bytes(budget_of(matrix)) // page_bytes, 1) * page_bytes
     rows = max(wanted_bytes // max(matrix.stride(dim) * matrix.itemsize, 1), 1)
     for start in range(0, matrix.size(dim), rows):
         yield dim, start, min(rows, matrix.size(dim) - start)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from offload_core._errors import UnsupportedError
+from offload_core._paging.order import Pass
 from offload_core._paging.pager import Pager
 from offload_core._torch_private import after_backward, in_backward, is_transform_active
 
@@ -31,7 +32,7 @@ def note_use(pager: Pager, op: Hashable) -> Hashable:
         end = _BackwardEnd(pager)
         _backward_ends[pager] = weakref.ref(end)
         after_backward(end)
-        pager.timeline.begin_pass("backward")
+        pager.timeline.begin_pass(Pass("backward"))
     return op, backward, torch.is_grad_enabled()
 
 
@@ -58,7 +59,7 @@ class _BackwardEnd:
     def __call__(self) -> None:
         pager, self.pager = self.pager, None
         if pager is not None:
-            pager.passes.end("backward")
+            pager.passes.end(Pass("backward"))
 
     __del__ = __call__  # a backward pass that raises drops its callbacks instead of calling them
 
@@ -87,7 +88,7 @@ class _ForwardHook(ModuleHook):
             raise UnsupportedError(
                 "torch.jit.trace would keep the addresses of paged weights, which move. Trace a plain copy."
             )
-        label = ("forward", self._module_id, torch.is_grad_enabled())
+        label = Pass("forward", (self._module_id, torch.is_grad_enabled()))
         if self._begins:
             pager.passes.begin(label)
         else:

@@ -21,10 +21,6 @@ _MAX_TILE_BYTES = 32 * MIB
 _MIN_TILE_ELEMENTS = 16
 
 
-def tile_bytes(tensor: PagedTensor, *, on_host: bool) -> int:
-    return tile_bytes_in(budget_of(tensor, on_host=on_host))
-
-
 def tile_bytes_in(budget_bytes: int) -> int:
     return min(budget_bytes // _TILES_PER_BUDGET, _MAX_TILE_BYTES)
 
@@ -39,7 +35,7 @@ def cuts(lead: PagedTensor, tensors: Sequence[torch.Tensor], *, on_host: bool) -
     if not paged:
         yield whole
         return
-    limit_bytes = tile_bytes(lead, on_host=on_host)
+    limit_bytes = tile_bytes_in(budget_of(lead, on_host=on_host))
     is_flat = is_dense(lead) and all(t.numel() == 1 or have_same_layout(t, lead) for t in tensors)
     # A page that two tiles share may be written twice, so tiles follow the pages that most operands have.
     voters = [lead, *paged] if is_flat else [lead]

@@ -34,6 +34,7 @@ def medium(tmp_path_factory, tokenizer):
         ["--host-memory", "8MiB", "--accumulate", 2, "--dtype", "bfloat16"],
         ["--host-memory", "4MiB", "--lora-rank", 64],
         ["--host-memory", "20MiB"],
+        ["--host-memory", "28MiB", "--accumulate", 3],
         ["--host-memory", "36MiB"],
         ["--host-memory", "64MiB", "--nvme-path", "."],
         ["--host-memory", "64MiB"],
@@ -134,6 +135,12 @@ def test_a_model_that_needs_values_gets_a_rule_of_thumb(offload, medium, monkeyp
     result = offload("plan", medium, *SPEEDS, "--json")
     assert result.stderr.count("\n") == 1 and "rule of thumb" in result.stderr
     assert result.json()["flops_per_step"] == pytest.approx(exact["flops_per_step"], rel=0.25)
+
+
+def test_a_long_rehearsal_is_announced_apart_from_the_plan(offload, medium, monkeypatch):
+    monkeypatch.setattr(plan, "_SLOW_TO_PLAN_WEIGHTS", 1)
+    result = offload("plan", medium, *SPEEDS, "--json")
+    assert result.json()["parameters"] and "may take a minute" in result.stderr
 
 
 def test_a_device_takes_the_activations(offload, medium, monkeypatch):

@@ -114,9 +114,9 @@ def test_a_page_that_two_tiles_share_is_expected_by_the_second():
 def test_an_optional_use_is_expected_and_a_toss_up_among_many_is_not():
     order, blocks = Order(), {name: block(name) for name in "abcwxyz"}
     a, b, *_ = replay(order, blocks, "abcac" * 3)
-    assert a.likely_next is b
+    assert order.likely_after(a) is b
     c, *_ = replay(order, blocks, "cwcxcycz" * 5)
-    assert c.likely_next is None
+    assert order.likely_after(c) is None
 
 
 def test_uses_that_never_recur_are_forgotten(monkeypatch):
@@ -126,4 +126,4 @@ def test_uses_that_never_recur_are_forgotten(monkeypatch):
         steady = order.record("steady")
         following = order.record("following")
         order.record(serial)
-    assert len(order._uses) <= 64 and steady.likely_next is following
+    assert len(order._uses) <= 64 and order.likely_after(steady) is following

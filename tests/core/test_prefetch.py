@@ -53,6 +53,25 @@ def test_a_steady_loop_is_prefetched(any_engine):
     assert hit_rate(engine, lambda: train(model, optimizer, clip=1)) > 0.9
 
 
+@pytest.mark.parametrize("batches", [2, 3, 6])
+def test_accumulation_is_prefetched_and_little_in_vain(cpu_engine, batches):
+    engine = cpu_engine("1MiB", min_paged_bytes="4KiB")
+    model = engine.offload(mlp(24))
+    optimizer = offload_core.AdamW(model.parameters())
+
+    def two_steps():
+        for _ in range(2):
+            for batch in range(batches):
+                regression_loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    two_steps()
+    discarded = engine.stats().prefetch_discarded
+    assert hit_rate(engine, two_steps) > 0.9
+    assert engine.stats().prefetch_discarded - discarded < 24
+
+
 def test_a_weight_that_is_updated_in_tiles_is_not_copied_together(cpu_engine, monkeypatch):
     # A disk that is never late, so that the count does not depend on timing.
     monkeypatch.setattr(Disk, "is_idle", lambda disk, page: disk.finish_quietly(page) or True)

@@ -1,0 +1,39 @@
+"""Where the gradient of a large matrix is made. It needs only sizes, so a plan can follow the same rule."""
+
+import enum
+from typing import NamedTuple
+
+from offload_core._sizes import MIB
+
+# Between these, a gradient is paged from birth if it exceeds the host budget.
+_NEVER_PAGED_BYTES, _ALWAYS_PAGED_BYTES = 16 * MIB, 256 * MIB
+# glibc maps anything larger afresh, each time.
+_HEAP_LIMIT_BYTES = 32 * MIB
+
+
+class Place(enum.Enum):
+    MAPPING = enum.auto()  # plain memory, with fewer page faults than a fresh tensor takes
+    CACHE = enum.auto()  # in one piece, so a head's adds nothing to the peak of the activations
+    TILES = enum.auto()  # paged, and never whole in memory
+
+
+class Placing(NamedTuple):
+    host_bytes: int
+    is_on_host: bool
+    is_short_of_cache: bool
+
+    def is_large(self, nbytes: int) -> bool:
+        """Autograd makes the other gradients as it always does."""
+        return (self.is_on_host and nbytes > _HEAP_LIMIT_BYTES) or self.is_never_whole(nbytes)
+
+    def is_never_whole(self, nbytes: int) -> bool:
+        return nbytes > max(_NEVER_PAGED_BYTES, min(self.host_bytes, _ALWAYS_PAGED_BYTES))
+
+    def of_rows(self, nbytes: int) -> Place:
+        """A large embedding's."""
+        return Place.MAPPING if self.is_on_host and not self.is_never_whole(nbytes) else Place.TILES
+
+    def of_product(self, nbytes: int) -> Place:
+        """A large linear layer's."""
+        fits = self.is_on_host and self.is_short_of_cache and nbytes <= self.host_bytes // 2
+        return Place.CACHE if fits else self.of_rows(nbytes)
