@@ -11,7 +11,8 @@ namespace aio {
 // Hands out the lowest free run of cells, so that light use touches only the start. One thread uses it.
 class BounceRing {
   public:
-    static constexpr uint64_t kBytes = 8 * kMiB;
+    // Half of it is at the device, and must keep that busy while the copying waits for a core.
+    static constexpr uint64_t kBytes = 24 * kMiB;
     static constexpr uint64_t kLargestRunBytes = 1 * kMiB;
 
     // Returns null when there is no room now.

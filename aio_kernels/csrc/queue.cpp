@@ -7,7 +7,8 @@ namespace aio {
 
 namespace {
 // A demand read waits behind whatever the device already holds, so background work gets only this much.
-constexpr uint64_t kBackgroundBytes = 16 * kMiB;
+// With less, its bounced reads would have nothing at the device while they are copied.
+constexpr uint64_t kBackgroundBytes = BounceRing::kBytes;
 // Submissions come in bursts. After one, the next ones gather for this long and then share a system call,
 // which costs the caller less than waking the dispatcher for each.
 constexpr int64_t kGatheringMicroseconds = 100;

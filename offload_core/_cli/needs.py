@@ -20,8 +20,8 @@ from offload_core._tensor.matmul import matrix_tile_bytes
 from offload_core._tensor.placing import Place, Placing
 
 _TOKENIZER_BYTES_PER_WORD = 600
-# Code that only a real step touches, and the buffers of the libraries that it calls.
-_RUNTIME_BYTES = 30 * MIB
+# Code that only a real step touches, the buffers of the libraries that it calls, and the I/O ring.
+_RUNTIME_BYTES = 46 * MIB
 # The process groups and the courier: threads, each with a heap whose top is never trimmed.
 _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.

@@ -169,7 +169,7 @@ def test_only_unaligned_transfers_touch_the_small_bounce_ring(engine, file):
         queue.read(file, 0, tensor[:-1]).wait()
         assert resident_bytes() - before < MIB
         queue.read(file, 0, tensor[1:]).wait()
-        assert resident_bytes() - before < 9 * MIB
+        assert resident_bytes() - before < 25 * MIB
     assert resident_bytes() - before < MIB
 
 
