@@ -44,7 +44,7 @@ def load(
     pager.settle()
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as resources:
         resources.callback(pager.settle)
-        stream = resources.enter_context(contextlib.closing(Stream(accelerator, pager.settings.host_bytes)))
+        stream = resources.enter_context(contextlib.closing(Stream(accelerator, pager.settings)))
         job = _Load(pager, crew, folder, unwrapped(model), optimizer)
         notes = crew.each("load a checkpoint", functools.partial(job.check, stream, resources))
         if any(names != notes[0][0] for names, _ in notes):

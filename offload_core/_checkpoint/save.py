@@ -58,7 +58,7 @@ def save(
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            contextlib.closing(Stream(accelerator, pager.settings.host_bytes)) as stream,
+            contextlib.closing(Stream(accelerator, pager.settings)) as stream,
         ):
             _write(crew, folder, content, _own_lot(crew, tensors), stream)
     except OSError as error:

@@ -14,6 +14,7 @@ from accelerators import Accelerator
 from aio_kernels import ALIGNMENT, File, Request
 from offload_core._checkpoint.header import Entry
 from offload_core._checkpoint.unfinished import read_up_to_date
+from offload_core._paging.pager import Settings
 from offload_core._sizes import KIB, MIB, round_up
 from offload_core._tensor.layout import first_byte
 from offload_core._tensor.paged import PagedTensor, is_whole_block
@@ -46,13 +47,13 @@ class _Piece(NamedTuple):
 class Stream:
     """Entries must be in file order. Transfers return each tensor's checksum, and fail with OSError."""
 
-    def __init__(self, accelerator: Accelerator, budget_bytes: int) -> None:
-        share = round_up(budget_bytes // _BATCHES_PER_BUDGET, ALIGNMENT)
+    def __init__(self, accelerator: Accelerator, settings: Settings) -> None:
+        share = round_up(settings.host_bytes // _BATCHES_PER_BUDGET, ALIGNMENT)
         self._batch_bytes = min(max(share, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
         # A batch starts and ends anywhere, and a transfer on whole blocks.
         memory = accelerator.pinned_empty(_BUFFERS * (self._batch_bytes + 2 * ALIGNMENT))
         self._buffers = list(memory.view(_BUFFERS, -1))
-        self._io_handle = accelerator.aio_handle()
+        self._io_handle = accelerator.aio_handle(**settings.io)
         self._queue = self._io_handle.queue
 
     def close(self) -> None:

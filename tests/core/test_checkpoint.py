@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import offload_core
+from accelerators import CpuAccelerator
 from offload_core import CheckpointError
 from offload_core._checkpoint.stream import _row_major_views
 from offload_core._checkpoint.values import Encoder, decode
@@ -366,3 +367,13 @@ def test_a_version_1_checkpoint_still_loads(cpu_engine):
         np.random.RandomState(7).random(),
     )
     assert torch.rand(3).equal(torch.rand(3, generator=torch.Generator().manual_seed(7)))
+
+
+def test_checkpoints_use_the_engines_io_settings(cpu_engine, tmp_path, monkeypatch):
+    io, given, make = {"queue_depth": 3, "block_size": 4096}, [], CpuAccelerator.aio_handle
+    engine = cpu_engine(io=io)
+    model = engine.offload(mlp(2))
+    monkeypatch.setattr(CpuAccelerator, "aio_handle", lambda cpu, **io: given.append(io) or make(cpu, **io))
+    engine.save_checkpoint(tmp_path / "saved", model)
+    engine.load_checkpoint(tmp_path / "saved", model)
+    assert given == [io, io]
