@@ -49,6 +49,10 @@ CASES = (
     "distilbert/distilgpt2 --ranks 2 --host-memory 128MiB --sequence-length 32 --lora-rank 8 --accumulate 2",
     "distilbert/distilgpt2 --ranks 2 --host-memory 384MiB --sequence-length 64 --accumulate 2",
     "distilbert/distilgpt2 --ranks 3 --host-memory 768MiB --sequence-length 32",
+    # No rule was fitted to these.
+    "openai-community/gpt2 --host-memory 1GiB --sequence-length 64 --accumulate 3",
+    "HuggingFaceTB/SmolLM2-135M-Instruct --host-memory 200MiB --batch-size 2 --lora-rank 32",
+    "HuggingFaceTB/SmolLM2-135M-Instruct --host-memory 400MiB --dtype bfloat16 --activation-checkpointing",
 )
 SIZES = {
     "ram_bytes": "Peak RAM",

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from offload_core._checkpoint.load import load
 from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
+from offload_core._folders import Folder, checkpoint_folder, swap_folders
 from offload_core._loading import require_transformers
 from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
@@ -30,16 +30,14 @@ from offload_core._ranks.team import (
     refuse_late_process_group,
     warn_if_launched_without_group,
 )
-from offload_core._settings import MIN_BUDGET_BYTES, check_io, parse_budget
-from offload_core._sizes import KIB, parse_size
+from offload_core._settings import MIN_BUDGET_BYTES, MIN_PAGED_BYTES, check_io, parse_budget
+from offload_core._sizes import parse_size
 from offload_core._storage.swap import SwapSpace
 from offload_core._tensor.convert import offload_module
 
 M = TypeVar("M", bound=nn.Module)
-Folder = str | os.PathLike[str]
 Size = int | float | str
 
-MIN_PAGED_BYTES = 64 * KIB
 _KINDS = {kind.value: kind for kind in Kind} | {
     # DeepSpeed's names.
     "lp_params": Kind.PARAMETERS,
@@ -192,7 +190,7 @@ class Engine:
         `extra` is plain data and tensors, such as a step count and a scheduler's state dict.
         """
         self._pager.check_usable()
-        save(self._pager, self._accelerator, self._crew, _checkpoint_folder(path), model, optimizer, extra)
+        save(self._pager, self._accelerator, self._crew, checkpoint_folder(path), model, optimizer, extra)
 
     def load_checkpoint(
         self, path: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
@@ -202,7 +200,7 @@ class Engine:
         A damaged or unsuitable checkpoint raises `CheckpointError` before anything changes.
         """
         self._pager.check_usable()
-        return load(self._pager, self._accelerator, self._crew, _checkpoint_folder(path), model, optimizer)
+        return load(self._pager, self._accelerator, self._crew, checkpoint_folder(path), model, optimizer)
 
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""
@@ -237,33 +235,6 @@ def cache_budget(size: Size | None, setting: str, place: Accelerator) -> int:
         size = max(place.memory_info().free_bytes // 4, MIN_BUDGET_BYTES)
     nbytes = parse_budget(size, setting)
     return nbytes - nbytes % ALIGNMENT
-
-
-def swap_folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
-    if nvme_path is None:
-        return [_default_folder()]
-    paths = nvme_path if isinstance(nvme_path, list | tuple) and nvme_path else [nvme_path]
-    return [_folder(path, "nvme_path must be a folder, or a list of folders") for path in paths]
-
-
-def _checkpoint_folder(path: Folder) -> Path:
-    return _folder(path, "path must be a folder for the checkpoint")
-
-
-def _folder(path: object, rule: str) -> Path:
-    if not isinstance(path, str | os.PathLike) or not (name := os.fsdecode(path)) or "\0" in name:
-        # A model is a likely mistake here, and prints as many lines.
-        given = f"a {type(path).__name__}" if isinstance(path, nn.Module) else repr(path)
-        raise ConfigError(f"{rule}, not {given}.")
-    return Path(os.path.expanduser(name)).absolute()
-
-
-def _default_folder() -> Path:
-    # The temporary folder comes second because it is often in RAM.
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "offload-core")
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.gettempdir())
 
 
 def _name_of(choice: object) -> str:

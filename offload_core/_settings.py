@@ -6,6 +6,7 @@ from offload_core._errors import ConfigError
 from offload_core._sizes import KIB, format_size, parse_size
 
 MIN_BUDGET_BYTES = 64 * KIB
+MIN_PAGED_BYTES = 64 * KIB
 _IO_SETTINGS = ("block_size", "queue_depth", "intra_op_parallelism")
 
 

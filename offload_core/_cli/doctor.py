@@ -18,7 +18,8 @@ import accelerators
 from aio_kernels import ALIGNMENT, ENGINES, File, IoQueue, is_locked, locked_empty
 from offload_core._cli.display import say_json, show_table, without_logging
 from offload_core._cli.machine import file_system, nearest_existing
-from offload_core._engine import cache_budget, swap_folders
+from offload_core._engine import cache_budget
+from offload_core._folders import swap_folders
 from offload_core._sizes import GIB, MIB, format_size
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "error": "red"}

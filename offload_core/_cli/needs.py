@@ -11,17 +11,17 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._engine import MIN_PAGED_BYTES
 from offload_core._process import heap_slack_bytes
-from offload_core._ranks.gathering import MAX_AHEAD, MAX_AHEAD_BYTES
-from offload_core._ranks.partition import chunk_bytes_in
+from offload_core._ranks import budget
+from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._sizes import MIB
 from offload_core._tensor.matmul import matrix_tile_bytes
 from offload_core._tensor.placing import Place, Placing
 
 _TOKENIZER_BYTES_PER_WORD = 600
-# Code that only a real step touches, the buffers of the libraries that it calls, and the I/O ring.
-_RUNTIME_BYTES = 46 * MIB
+# Code that only a real step touches, and the buffers of the libraries that it calls.
+_RUNTIME_BYTES = 22 * MIB
+_IO_RING_BYTES = 24 * MIB
 # The process groups and the courier: threads, each with a heap whose top is never trimmed.
 _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
@@ -38,15 +38,16 @@ class Needs:
 
 
 def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> int:
-    """The rest of the budget is for weights that are gathered from other ranks."""
-    return budget_bytes // 2 if computes_there and job.ranks > 1 and job.partition_weights else budget_bytes
+    gathers_there = computes_there and job.ranks > 1 and job.partition_weights
+    return budget.cache_share(budget_bytes) if gathers_there else budget_bytes
 
 
 class Transit:
     """The plain memory that weights and gradients take on their way between ranks, on the side that computes."""
 
     def __init__(self, model: Any, job: Planning, cache_bytes: int, *, is_on_host: bool) -> None:
-        self._cache_bytes, self._ranks, self._is_on_host = cache_bytes, job.ranks, is_on_host
+        self._cache_bytes, self._ranks, self.is_on_host = cache_bytes, job.ranks, is_on_host
+        self.chunk_bytes = budget.chunk_bytes(cache_bytes)
         shared = _paged_weights(model) if job.ranks > 1 else []
         self._gathered = [self._piece(weight.nbytes) for weight in shared if job.partition_weights]
         self._averaged_bytes = Footprint.of(shared).trained
@@ -59,17 +60,17 @@ class Transit:
         if not self._gathered or weight_bytes < MIN_PAGED_BYTES:
             return 0
         piece = self._piece(weight_bytes)
-        ahead = MAX_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
-        room = min(self._cache_bytes * 3 // 4, MAX_AHEAD_BYTES)
-        return max(piece, min(piece + ahead, room)) + piece * self._is_on_host
+        ahead = budget.MAX_GATHERS_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
+        room = budget.gathering_bytes(self._cache_bytes)
+        return max(piece, min(piece + ahead, room)) + piece * self.is_on_host
 
     def averaging(self, gradient_bytes: int) -> int:
         """While a gradient is sent: the chunks that wait, the newest, what comes in for one, and its sum."""
         if not self._averaged_bytes or gradient_bytes < MIN_PAGED_BYTES:
             return 0
-        chunk = min(gradient_bytes, chunk_bytes_in(self._cache_bytes))
+        chunk = min(gradient_bytes, self.chunk_bytes)
         # The courier keeps up with the backward pass, so only the chunks of one gradient queue.
-        waiting = min(max(self._cache_bytes // 4, chunk) + chunk, gradient_bytes)
+        waiting = min(max(budget.backlog_bytes(self._cache_bytes), chunk) + chunk, gradient_bytes)
         return waiting + chunk + chunk // self._ranks
 
     def _piece(self, nbytes: int) -> int:
@@ -95,7 +96,7 @@ def process_bytes(
     )
     if transit_bytes:  # buffers that one thread makes and another frees fill all the slack that there is
         waste = max(waste, min(slack, transit_bytes)) + _RANK_BYTES
-    return imported_bytes + tokenizer + _RUNTIME_BYTES + waste
+    return imported_bytes + tokenizer + _RUNTIME_BYTES + _IO_RING_BYTES + waste
 
 
 def estimate(

@@ -1,7 +1,6 @@
 """`offload plan`: what `offload finetune` would need. It reads the model's config, and no weights."""
 
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,19 +9,20 @@ import torch
 
 from accelerators import Accelerator, CpuAccelerator, get_accelerator
 from offload_core._cli import models, needs, traffic
+from offload_core._cli.compute_speed import flops_per_second
 from offload_core._cli.disk_speed import probing
 from offload_core._cli.display import complain, say_json, show_table
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
 from offload_core._cli.machine import nearest_existing
 from offload_core._cli.rehearsal import rehearse
-from offload_core._engine import cache_budget, swap_folders
+from offload_core._engine import cache_budget
+from offload_core._folders import swap_folders
 from offload_core._process import resident
 from offload_core._sizes import format_size
 from offload_core._tensor.placing import Placing
 
 _PROBE_SECONDS = 0.3
-_PROBE_WIDTH, _MAX_PROBE_ROWS = 1024, 4096
 _SLOW_TO_PLAN_WEIGHTS = 250
 _SECONDS_PER_DAY = 24 * 60 * 60
 
@@ -97,10 +97,10 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     )
     read = written = 0
     if space.exceeds_cache:
-        read, written = traffic.of_a_step(weights, work.touches, job, host_cache, is_on_host=is_on_host)
+        read, written = traffic.of_a_step(weights, work.touches, job, host_cache, transit)
     flops, moved = work.flops * job.recipe.accumulate, read + written
     rows = job.recipe.batch_size * job.recipe.sequence_length
-    compute_seconds = flops / (job.flops_per_second or _flops_per_second(backend, dtype, rows))
+    compute_seconds = flops / (job.flops_per_second or flops_per_second(backend, dtype, rows, _PROBE_SECONDS))
     disk_seconds = moved and moved / (job.disk_bytes_per_second or sum(map(_bytes_per_second, drives)))
     return Plan(
         model=job.model,
@@ -124,22 +124,6 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
         disk_seconds=disk_seconds,
         step_seconds=compute_seconds + disk_seconds,
     )
-
-
-def _flops_per_second(backend: Accelerator, dtype: torch.dtype, rows: int) -> float:
-    rows = min(rows, _MAX_PROBE_ROWS)
-    inputs, weight = (
-        torch.ones(n, _PROBE_WIDTH, dtype=dtype).to(backend.device) for n in (rows, _PROBE_WIDTH)
-    )
-    inputs.mm(weight)  # the first call loads kernels
-    backend.synchronize()
-    began, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < _PROBE_SECONDS or not count:
-        for _ in range(batch := count or 1):
-            inputs.mm(weight)
-        backend.synchronize()
-        count += batch
-    return count * 2 * rows * _PROBE_WIDTH**2 / seconds
 
 
 def _bytes_per_second(folder: Path) -> float:

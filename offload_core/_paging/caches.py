@@ -28,7 +28,7 @@ class Caches:
         self.stats = disk.stats
         self.blocks: dict[int, Block] = {}
         self.order = Order()
-        self.host = HostCache(arena, disk, self.order, self.stats)
+        self.host = HostCache(arena, disk, self.order)
         self.device: DeviceCache | None = None
         if accelerator.device.type != "cpu":
             self.device = DeviceCache(accelerator, device_bytes, self.host, self.order, self.stats)

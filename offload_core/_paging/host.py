@@ -13,7 +13,6 @@ from offload_core._paging.block import Access, Block, Content, Home, Page, Span,
 from offload_core._paging.disk import Disk
 from offload_core._paging.eviction import EvictionOrder, choose_victims
 from offload_core._paging.order import Order
-from offload_core._paging.stats import Stats
 from offload_core._sizes import MIB
 
 # Work that is only a hint looks at this many pages, so its cost does not grow with the cache.
@@ -23,14 +22,14 @@ _NEVER = 1 << 52  # a tick
 
 
 class HostCache:
-    def __init__(self, arena: Arena, disk: Disk, order: Order, stats: Stats) -> None:
+    def __init__(self, arena: Arena, disk: Disk, order: Order) -> None:
         self.arena = arena
         self.disk = disk
         self.batch_bytes = arena.capacity // 8  # for work that goes through the cache piece by piece
         self.prefetched: dict[Page, None] = {}  # fetched ahead, and not used yet
         self._resident = EvictionOrder[Page]()
         self._order = order
-        self._stats = stats
+        self._stats = disk.stats
 
     def resident_pages(self) -> list[Page]:
         return list(self._resident)

@@ -9,12 +9,10 @@ import torch
 from offload_core._errors import DistributedError
 from offload_core._paging.stats import Stats
 from offload_core._ranks.agenda import Gather, Norm
+from offload_core._ranks.budget import MAX_GATHERS_AHEAD
 from offload_core._ranks.courier import Courier, Ticket
 from offload_core._ranks.shard import Shard
-from offload_core._sizes import MIB
 
-MAX_AHEAD = 8
-MAX_AHEAD_BYTES = 1024 * MIB
 _MAX_REMEMBERED = 1 << 16
 
 # An op's label, and the name and bytes of its operand.
@@ -24,7 +22,7 @@ Fetch = tuple[Hashable, str, int, int]
 class Gatherer:
     def __init__(self, courier: Courier, budget_bytes: int, stats: Stats) -> None:
         self._courier = courier
-        self._budget_bytes = min(budget_bytes, MAX_AHEAD_BYTES)
+        self._budget_bytes = budget_bytes
         self._stats = stats
         self._lock = threading.RLock()
         self._successors: dict[Hashable, Fetch | None] = {}
@@ -85,7 +83,7 @@ class Gatherer:
     def _look_ahead(self, nbytes: int) -> None:
         wanted: dict[Gather, Hashable] = {}
         position = self._previous
-        for _ in range(MAX_AHEAD):
+        for _ in range(MAX_GATHERS_AHEAD):
             if (fetch := self._successors.get(position)) is None:
                 break
             position, (label, name, start, stop) = fetch, fetch

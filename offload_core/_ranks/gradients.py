@@ -12,6 +12,7 @@ from offload_core import _torch_private
 from offload_core._errors import DistributedError, UnsupportedError
 from offload_core._paging.block import Kind
 from offload_core._ranks.agenda import Reduce
+from offload_core._ranks.budget import backlog_bytes
 from offload_core._ranks.courier import Arrival, Ticket
 from offload_core._ranks.member import Member
 from offload_core._ranks.partition import Partition, Site, partition_of
@@ -131,7 +132,7 @@ class Averager:
             errand = Reduce(member.number, len(gradient), gradient.dtype, start, start + step)
             ticket = self._courier.post(errand, f"average the gradient of {member.title}", cargo)
             self._backlog.append((ticket, cargo.nbytes))
-            self.flush(down_to_bytes=max(site.budget_bytes // 4, cargo.nbytes))
+            self.flush(down_to_bytes=max(backlog_bytes(site.budget_bytes), cargo.nbytes))
         site.pager.heap.note_turnover(gradient.nbytes)
 
     def _own_gradient(self, member: Member) -> Partition | None:

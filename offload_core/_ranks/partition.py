@@ -14,20 +14,13 @@ from offload_core._paging.block import Access, Kind, Span, Window
 from offload_core._paging.handle import Handle
 from offload_core._paging.pager import Pager
 from offload_core._paging.remote import Remote
+from offload_core._ranks import budget
 from offload_core._ranks.courier import Courier
 from offload_core._ranks.gathering import Gatherer
 from offload_core._ranks.lockstep import Lockstep
 from offload_core._ranks.shard import Division, Shard
-from offload_core._sizes import KIB, MIB
 from offload_core._tensor.layout import CPU, flattened
 from offload_core._tensor.paged import PagedTensor, new_paged, wrap
-
-_MIN_CHUNK_BYTES, _MAX_CHUNK_BYTES = 256 * KIB, 64 * MIB
-
-
-def chunk_bytes_in(budget_bytes: int) -> int:
-    """How much of a large tensor travels at once: a power of two, so a multiple of any element's size."""
-    return min(max(1 << (budget_bytes // 8).bit_length(), _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +37,7 @@ class Site:
 
     @property
     def chunk_bytes(self) -> int:
-        return chunk_bytes_in(self.budget_bytes)
+        return budget.chunk_bytes(self.budget_bytes)
 
     def divide(self, numel: int) -> Division:
         return Division(numel, self.courier.wire.size)

@@ -17,6 +17,7 @@ from offload_core._paging.pager import Pager, Settings
 from offload_core._paging.remote import Peers
 from offload_core._paging.stats import Stats
 from offload_core._ranks import rules
+from offload_core._ranks.budget import cache_share, gathering_bytes
 from offload_core._ranks.courier import Courier
 from offload_core._ranks.gathering import Gatherer
 from offload_core._ranks.gradients import Averager
@@ -25,12 +26,9 @@ from offload_core._ranks.partition import Site
 from offload_core._ranks.roster import Roster
 from offload_core._ranks.stepping import Stepper
 from offload_core._ranks.wire import Wire
-from offload_core._sizes import KIB, round_up
 from offload_core._storage.swap import SwapSpace
 
 logger = logging.getLogger(__name__)
-
-_MIN_CACHE_BYTES = 64 * KIB
 
 
 def has_other_ranks() -> bool:
@@ -78,7 +76,7 @@ class Team(Peers):
         self._process = os.getpid()
         budget_bytes = settings.host_bytes if is_on_host else settings.device_bytes
         courier = Courier(wire, pager.timeline)
-        gatherer = Gatherer(courier, budget_bytes * 3 // 4, self._stats)
+        gatherer = Gatherer(courier, gathering_bytes(budget_bytes), self._stats)
         self.site = Site(pager, courier, Lockstep(courier), gatherer, rules.dispatch, budget_bytes)
         self.roster = Roster(self.site, partitions_weights=partitions_weights)
         averager = Averager(self.site, self.roster.by_number)
@@ -164,7 +162,6 @@ def _agree(
 
 
 def _with_room_to_gather(settings: Settings, is_on_host: bool) -> Settings:
-    """Half of the budget on the side that computes is for gathered weights, and gradients on their way."""
     if is_on_host:
-        return dataclasses.replace(settings, host_bytes=round_up(settings.host_bytes // 2, _MIN_CACHE_BYTES))
-    return dataclasses.replace(settings, device_bytes=round_up(settings.device_bytes // 2, _MIN_CACHE_BYTES))
+        return dataclasses.replace(settings, host_bytes=cache_share(settings.host_bytes))
+    return dataclasses.replace(settings, device_bytes=cache_share(settings.device_bytes))

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from offload_core._checkpoint import manifest
-from offload_core._engine import Engine, Folder
+from offload_core._engine import Engine
 from offload_core._errors import CheckpointError, ConfigError
+from offload_core._folders import Folder
 from offload_core.deepspeed._config_file import shown
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from offload_core._engine import Folder
 from offload_core._errors import ConfigError, OffloadError, UnsupportedError
+from offload_core._folders import Folder
 from offload_core.deepspeed import _checkpoints, comm
 from offload_core.deepspeed._accumulation import Accumulation
 from offload_core.deepspeed._config import Config

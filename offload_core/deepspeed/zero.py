@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from offload_core._engine import Engine, Folder
+from offload_core._engine import Engine
 from offload_core._errors import ConfigError, UnsupportedError
+from offload_core._folders import Folder
 from offload_core.deepspeed import comm
 from offload_core.deepspeed._config import Config, ConfigSource
 from offload_core.deepspeed._keys import ZERO

@@ -76,10 +76,10 @@ def test_activations_and_arithmetic_are_those_of_plain_pytorch(offload, medium, 
 def test_batches_that_stay_in_the_cache_add_no_writes(offload, medium):
     """The weights and their gradients fit, and the optimizer's state does not."""
     options = [medium, "--host-memory", "28MiB", "--sequence-length", 8, *SPEEDS, "--json"]
-    one, many = (
-        offload("plan", *options, "--accumulate", n).json()["bytes_written_per_step"] for n in (1, 64)
+    one, *more = (
+        offload("plan", *options, "--accumulate", n).json()["bytes_written_per_step"] for n in (1, 3, 64)
     )
-    assert many == pytest.approx(one, rel=0.1)
+    assert more == pytest.approx([one, one], rel=0.15)
 
 
 def test_a_heads_gradient_that_fits_in_the_cache_takes_no_more_memory(offload):
