@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,16 @@ class _Drive:
         if _is_in_memory(folder):
             logger.warning("%s is in RAM (tmpfs), so swapping there saves no memory. Use a disk.", folder)
 
+    def take(self, nbytes: int, *, or_only: int) -> range:
+        """Gaps are filled page by page before the file grows, so that its size depends little on the order."""
+        if shortfall := self.space.shortfall(nbytes):
+            if self.space.shortfall(or_only):
+                self.grow(shortfall)
+            else:
+                nbytes = or_only
+        start = self.space.take(nbytes)
+        return range(start, start + nbytes)
+
     def grow(self, nbytes: int) -> None:
         disk = os.fstatvfs(self.file.fileno())  # the folder looks empty, and may have been removed
         free_bytes = disk.f_bavail * disk.f_frsize
@@ -62,7 +72,7 @@ class _Drive:
 
 @dataclass(frozen=True)
 class Extent:
-    """The swap space of one block: a slot for each page, cut from one run in each file."""
+    """The swap space of one block: a slot for each page, cut from runs of the files."""
 
     slots: list[Slot]
     runs: list[tuple[_Drive, int, int]]
@@ -87,16 +97,22 @@ class SwapSpace:
         # The emptiest drive goes first, so that blocks of one page spread evenly too.
         drives = sorted(self._drives, key=lambda drive: drive.space.size - drive.space.free_bytes)
         owners = [drives[index % len(drives)] for index in range(len(page_sizes))]
-        shares: Counter[_Drive] = Counter()
+        unplaced: Counter[_Drive] = Counter()
         for drive, nbytes in zip(owners, page_sizes, strict=True):
-            shares[drive] += nbytes
-        runs = _take_runs(shares)
-        cursors = {drive: start for drive, start, _ in runs}
-        slots = []
-        for drive, nbytes in zip(owners, page_sizes, strict=True):
-            slots.append(Slot(drive.file, cursors[drive], nbytes))
-            cursors[drive] += nbytes
-        return Extent(slots, runs)
+            unplaced[drive] += nbytes
+        extent, open_runs = Extent([], []), dict[_Drive, range]()
+        try:
+            for drive, nbytes in zip(owners, page_sizes, strict=True):
+                if not (run := open_runs.get(drive)):
+                    run = drive.take(unplaced[drive], or_only=nbytes)
+                    extent.runs.append((drive, run.start, len(run)))
+                extent.slots.append(Slot(drive.file, run.start, nbytes))
+                open_runs[drive] = run[nbytes:]
+                unplaced[drive] -= nbytes
+        except StorageError:
+            self.free(extent)
+            raise
+        return extent
 
     def free(self, extent: Extent) -> None:
         for drive, start, nbytes in extent.runs:
@@ -106,14 +122,6 @@ class SwapSpace:
         for drive in self._drives:
             drive.file.close()
         self._drives.clear()
-
-
-def _take_runs(shares: Mapping[_Drive, int]) -> list[tuple[_Drive, int, int]]:
-    # Growing can fail, so nothing is taken until every drive has room.
-    for drive, nbytes in shares.items():
-        if shortfall := drive.space.shortfall(nbytes):
-            drive.grow(shortfall)
-    return [(drive, drive.space.take(nbytes), nbytes) for drive, nbytes in shares.items()]
 
 
 def _is_in_memory(folder: Path) -> bool:
