@@ -49,10 +49,13 @@ CASES = (
     "distilbert/distilgpt2 --ranks 2 --host-memory 128MiB --sequence-length 32 --lora-rank 8 --accumulate 2",
     "distilbert/distilgpt2 --ranks 2 --host-memory 384MiB --sequence-length 64 --accumulate 2",
     "distilbert/distilgpt2 --ranks 3 --host-memory 768MiB --sequence-length 32",
-    # No rule was fitted to these.
     "openai-community/gpt2 --host-memory 1GiB --sequence-length 64 --accumulate 3",
     "HuggingFaceTB/SmolLM2-135M-Instruct --host-memory 200MiB --batch-size 2 --lora-rank 32",
     "HuggingFaceTB/SmolLM2-135M-Instruct --host-memory 400MiB --dtype bfloat16 --activation-checkpointing",
+    # No rule was fitted to these.
+    "openai-community/gpt2 --host-memory 384MiB --dtype bfloat16 --sequence-length 64",
+    "HuggingFaceTB/SmolLM2-135M-Instruct --host-memory 160MiB --sequence-length 96 --accumulate 2",
+    "distilbert/distilgpt2 --host-memory 320MiB --batch-size 3 --activation-checkpointing",
 )
 SIZES = {
     "ram_bytes": "Peak RAM",

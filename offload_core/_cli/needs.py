@@ -25,7 +25,8 @@ _IO_RING_BYTES = 24 * MIB
 # The process groups and the courier: threads, each with a heap whose top is never trimmed.
 _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
-_ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES, _LEAST_GRADIENT_ROOM_BYTES = 0.4, 128 * MIB, 96 * MIB
+_ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES = 0.4, 128 * MIB
+_GRADIENT_WASTE, _LEAST_GRADIENT_ROOM_BYTES = 0.75, 96 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ def process_bytes(
     slack = heap_slack_bytes(cache_bytes)
     waste = max(
         min(int(_ACTIVATION_WASTE * activation_bytes), _MAX_ACTIVATION_WASTE_BYTES),
-        min(gradient_bytes, max(slack, _LEAST_GRADIENT_ROOM_BYTES)),
+        min(int(_GRADIENT_WASTE * gradient_bytes), max(slack, _LEAST_GRADIENT_ROOM_BYTES)),
     )
     if transit_bytes:  # buffers that one thread makes and another frees fill all the slack that there is
         waste = max(waste, min(slack, transit_bytes)) + _RANK_BYTES
@@ -125,8 +126,6 @@ def estimate(
     if state > host_cache and batches > 1 and not spare and head is not None and head.requires_grad:
         is_in_cache = placing.is_large(head.nbytes) and placing.of_product(head.nbytes) is Place.CACHE
         product = head.nbytes * is_in_cache
-    if job.ranks > weight_ranks:  # shares arrive at any time, and can split the room that the last one left
-        product *= 2
 
     swap = state + product - in_place // weight_ranks
     if weight_ranks > 1:
