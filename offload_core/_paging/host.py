@@ -179,12 +179,20 @@ class HostCache:
             else:
                 scattered.append(span)
         for span in sorted(scattered, key=lambda span: -span.frame_bytes):
-            if not self._place(span.pages, _is_unpinned):
+            if not (self._place_apart(span) or self._place(span.pages, _is_unpinned)):
                 self._place_as_one_run(spans)
                 break
             self._set_pinned([span], True)
         for span in spans:
             self._fill(span)
+
+    def _place_apart(self, span: Span) -> bool:
+        """A tile's own pages already have the forecast that follows this use, and would be the first victims."""
+        own = {page for page in span.pages if page.frame is not None}
+        is_tile = len(span.pages) < len(span.block.pages) and span.frame_bytes <= 2 * self.batch_bytes
+        if not (own and is_tile):
+            return False
+        return self._place(span.pages, lambda page: not page.pinned and page not in own, _HINT_PAGES)
 
     def _place_whole(self, block: Block, tick: int, may_evict: Callable[[Page], bool]) -> None:
         """A weight that is updated tile by tile and then used whole would otherwise be copied together."""

@@ -277,3 +277,15 @@ def test_offloaded_memory_goes_back_to_the_system(cpu_engine):
         before = kernel_figure("status", "VmRSS")
         engine.offload_states(kinds)
         assert before - kernel_figure("status", "VmRSS") > 0.9 * freed
+
+
+def test_a_page_that_two_slices_share_is_read_once(cpu_engine, monkeypatch):
+    # A disk that is always late, so that no prefetch can move the shared page beside the next ones.
+    monkeypatch.setattr(Disk, "is_idle", lambda disk, page: page.request is None)
+    engine = cpu_engine("1MiB")
+    weight = engine.offload(torch.nn.Linear(1024, 1024, bias=False)).weight.detach()
+    for _ in range(4):
+        before = engine.stats().bytes_read
+        for rows in weight.split(33):
+            rows.mv(torch.ones(1024))
+    assert engine.stats().bytes_read - before <= weight.nbytes
