@@ -160,6 +160,12 @@ def footprint(tensors: Sequence[torch.Tensor]) -> int:
     return sum(span.frame_bytes for _, spans in grouped for span in spans)
 
 
+def fits(tensors: Sequence[torch.Tensor], budget_bytes: int) -> bool:
+    """Whole blocks are quicker to add up than spans, and usually settle it."""
+    whole_bytes = sum(t._handle.block.frame_bytes for t in tensors if isinstance(t, PagedTensor))
+    return whole_bytes <= budget_bytes or footprint(tensors) <= budget_bytes
+
+
 def budget_of(tensor: PagedTensor, *, on_host: bool = False) -> int:
     """The size of the cache that an op on this tensor runs in."""
     settings = tensor._handle.pager.settings

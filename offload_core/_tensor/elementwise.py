@@ -8,7 +8,7 @@ import torch
 from offload_core import _torch_private
 from offload_core._paging.block import Access
 from offload_core._paging.handle import Refusal
-from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
+from offload_core._tensor.call import Call, budget_of, fits, op_name, run
 from offload_core._tensor.layout import (
     broadcasts_to,
     byte_range,
@@ -41,7 +41,7 @@ def elementwise(call: Call) -> Any:
         return _in_place(call, lead, written)
     if is_function_of_weights(call, lead):
         return _out_of_place(call, lead, paged_result=True, on_host=_prefers_host(call))
-    if footprint(call.tensors) <= budget_of(lead):
+    if fits(call.tensors, budget_of(lead)):
         return run(call)
     return _out_of_place(call, lead, paged_result=False, on_host=False)
 
@@ -90,7 +90,7 @@ def index_put_(call: Call) -> Any:
 def random_fill(call: Call) -> Any:
     """The host's generator gives the same numbers to consecutive tiles as to the whole; a device's does not."""
     tensor = call.args[0]
-    if tensor.is_cpu and tensor.is_contiguous() and footprint([tensor]) > budget_of(tensor):
+    if tensor.is_cpu and tensor.is_contiguous() and not fits([tensor], budget_of(tensor)):
         return elementwise(call)
     return run(call)
 
@@ -139,7 +139,7 @@ def _prefers_host(call: Call) -> bool:
 
 
 def _plan(call: Call, lead: PagedTensor, on_host: bool) -> list[Cut]:
-    if footprint(call.tensors) <= budget_of(lead, on_host=on_host) // 4:
+    if fits(call.tensors, budget_of(lead, on_host=on_host) // 4):
         return [whole]
     return list(cuts(lead, call.tensors, on_host=on_host))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
+from offload_core._tensor.call import Call, budget_of, fits, footprint, op_name, run
 from offload_core._tensor.layout import outermost_dim
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.tiles import tile_bytes_in
@@ -16,11 +16,7 @@ def product(call: Call) -> Any:
     """`mm`, `addmm`, `mv`, `addmv`, `bmm` and `baddbmm`, in tiles if they are larger than the budget."""
     *addend, left, right = call.tensors
     factors = [factor for factor in (left, right) if isinstance(factor, PagedTensor)]
-    if (
-        not factors
-        or footprint(call.tensors) <= budget_of(factors[0])
-        or not _are_conformable(call, left, right)
-    ):
+    if not factors or fits(call.tensors, budget_of(factors[0])) or not _are_conformable(call, left, right):
         return run(call)
     largest = max(factors, key=lambda factor: footprint([factor]))
     if left.dim() == 3:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from offload_core._paging.block import Window
-from offload_core._tensor.call import Call, budget_of, footprint, run
+from offload_core._tensor.call import Call, budget_of, fits, run
 from offload_core._tensor.elementwise import one_at_a_time
 from offload_core._tensor.paged import PagedTensor, plain_over
 
@@ -22,7 +22,7 @@ NAMES = {
 
 def reduce(call: Call) -> Any:
     lead = call.paged[0]
-    if call.written or footprint(call.tensors) <= budget_of(lead):
+    if call.written or fits(call.tensors, budget_of(lead)):
         return run(call)
     mapped = [
         plain_over(Window(tensor.untyped_storage(), 0), tensor) if isinstance(tensor, PagedTensor) else tensor

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from offload_core._tensor.call import Call, budget_of, footprint, op_name, run
+from offload_core._tensor.call import Call, budget_of, fits, op_name, run
 from offload_core._tensor.layout import CPU, first_byte
 from offload_core._tensor.paged import PagedTensor, plain_copy
 
@@ -24,7 +24,7 @@ def look_up(call: Call) -> Any:
     rows, positions = indices.cpu().unique(return_inverse=True)
     if rows[0] < 0 or rows[-1] >= len(table):
         raise IndexError(f"index out of range in self: it has {len(table)} rows")
-    if 2 * len(rows) > len(table) and footprint([table]) <= budget_of(table):
+    if 2 * len(rows) > len(table) and fits([table], budget_of(table)):
         return run(call)
     table._handle.block.rows_were_read = True
     # The same op on a table of just those rows gives the same numbers.
@@ -50,7 +50,7 @@ def _names_rows(call: Call) -> bool:
 def _is_better_held_whole(table: PagedTensor) -> bool:
     """Rows go around the cache, so where there is room for the table they would be read for ever."""
     block = table._handle.block
-    if footprint([table]) > budget_of(table):
+    if not fits([table], budget_of(table)):
         return False
     if len(block.pages) == 1 or block.remote is not None:
         return True

@@ -9,7 +9,7 @@ import torch
 
 from offload_core._sizes import MIB
 from offload_core._tensor import views
-from offload_core._tensor.call import budget_of, footprint
+from offload_core._tensor.call import budget_of, fits
 from offload_core._tensor.layout import have_same_layout, is_dense, outermost_dim
 from offload_core._tensor.paged import PagedTensor
 
@@ -50,7 +50,7 @@ def cuts(lead: PagedTensor, tensors: Sequence[torch.Tensor], *, on_host: bool) -
     rows = max(elements // max(lead.stride(dim), 1), 1)
     # An operand that is laid out the other way would be read in full for every tile.
     crosswise = [tensor for tensor in paged if outermost_dim(tensor) != dim]
-    if rows >= lead.size(dim) or footprint(crosswise) > budget_of(lead, on_host=on_host) // 2:
+    if rows >= lead.size(dim) or not fits(crosswise, budget_of(lead, on_host=on_host) // 2):
         yield whole
         return
     for start in range(0, lead.size(dim), rows):
