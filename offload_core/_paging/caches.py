@@ -142,11 +142,13 @@ class Caches:
     def begin_pass(self, label: Pass) -> None:
         for lane, prefetcher in enumerate(self._prefetchers):
             use = self.order.record(("begin", label, lane), is_boundary=True, is_side=bool(lane))
+            prefetcher.only_reads = label.is_inference and self.device is None
             prefetcher.follow(use, ())
             prefetcher.fetch()
 
     def end_pass(self, label: Pass) -> None:
-        for lane in range(len(self._prefetchers)):
+        for lane, prefetcher in enumerate(self._prefetchers):
+            prefetcher.only_reads = False
             self.order.record(("end", label, lane), is_boundary=True, is_side=bool(lane))
         if label.kind != "forward":
             self.order.is_first_batch = label.kind == "step"

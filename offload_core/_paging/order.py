@@ -47,6 +47,7 @@ def side_purpose() -> Hashable:
 class Pass(NamedTuple):
     kind: Literal["forward", "backward", "step"]
     of: Hashable = None  # which model or optimizer
+    is_inference: bool = False
 
 
 class Reach(NamedTuple):

@@ -9,7 +9,6 @@ from offload_core._paging.host import HostCache
 from offload_core._paging.order import Order, Use
 from offload_core._sizes import MIB
 
-_MIN_AHEAD_USES = 4
 _MAX_AHEAD_USES = 48
 _MAX_AHEAD_BYTES = 512 * MIB
 
@@ -22,8 +21,9 @@ class Prefetcher:
         self._host = host
         self._device = device
         self._blocks = blocks
-        # Every byte ahead is a byte less that stays cached from one step to the next.
-        self._wanted_bytes = min(host.arena.capacity // 3, _MAX_AHEAD_BYTES)
+        self.only_reads = (
+            False  # whether the pass has no writes, and no uploads, for its reads to wait behind
+        )
         self.sibling: Prefetcher | None = None  # it follows another lane, through the same caches
         self._plan: deque[Use] = deque()
         self._planned_bytes = 0
@@ -76,7 +76,10 @@ class Prefetcher:
 
     def _extend(self, current: Use) -> None:
         plan = self._plan
-        while len(plan) < (_MAX_AHEAD_USES if self._planned_bytes < self._wanted_bytes else _MIN_AHEAD_USES):
+        # Every byte ahead is a byte less that stays cached from one pass to the next.
+        parts, least_uses = (8, 2) if self.only_reads else (3, 4)
+        wanted_bytes = min(self._host.arena.capacity // parts, _MAX_AHEAD_BYTES)
+        while len(plan) < (_MAX_AHEAD_USES if self._planned_bytes < wanted_bytes else least_uses):
             use = self._order.likely_after(plan[-1] if plan else current)
             if use is None or use.is_boundary:
                 return

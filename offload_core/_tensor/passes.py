@@ -88,7 +88,7 @@ class _ForwardHook(ModuleHook):
             raise UnsupportedError(
                 "torch.jit.trace would keep the addresses of paged weights, which move. Trace a plain copy."
             )
-        label = Pass("forward", (self._module_id, torch.is_grad_enabled()))
+        label = Pass("forward", self._module_id, is_inference=not torch.is_grad_enabled())
         if self._begins:
             pager.passes.begin(label)
         else:

@@ -55,6 +55,17 @@ def test_a_budget_that_holds_most_of_the_state_saves_most_of_the_writes(cpu_engi
     assert 6 << 20 <= (readings[4] - readings[2]) / 2 < 15 << 20
 
 
+def test_inference_keeps_most_of_the_budget_cached(cpu_engine):
+    engine = cpu_engine("8MiB", min_paged_bytes="4KiB")
+    model, readings = engine.offload(mlp(64, 256)), []
+    with torch.no_grad():
+        for _ in range(26):
+            regression_loss(model, 0, 256)
+            readings.append(kernel_figure("io", "read_bytes"))
+    # The weights are 16 MiB. Looking a third of the budget ahead, as training does, would read 9.7 MiB.
+    assert 8 << 20 <= (readings[25] - readings[1]) / 24 < 9.3 * 2**20
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_clipping_costs_no_io(any_engine, foreach):
     engine = any_engine()
