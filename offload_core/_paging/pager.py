@@ -13,6 +13,7 @@ import torch
 
 from accelerators import Accelerator
 from offload_core._errors import UnsupportedError
+from offload_core._openmp import CoreClaim
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import (
     Access,
@@ -74,7 +75,9 @@ class Pager:
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
-        self._tear_down = weakref.finalize(self, _tear_down, self._loans, self._caches)
+        self._tear_down = weakref.finalize(
+            self, _tear_down, self._loans, self._caches, self.passes.core_claim
+        )
         self._tear_down.atexit = False
         _open_pagers.add(self)
 
@@ -268,6 +271,7 @@ class Pager:
         self.finish_pending()
         with self._exclusive():
             self._parking.park(kinds, from_host=from_host)
+            self.passes.core_claim.give_up()
             self._return_to_system()
 
     def reload(self, *, wait: bool) -> None:
@@ -360,7 +364,8 @@ class Pager:
         self.heap.reset()
 
 
-def _tear_down(loans: Loans, caches: Caches) -> None:
+def _tear_down(loans: Loans, caches: Caches, core_claim: CoreClaim) -> None:
+    core_claim.give_up()
     loans.close()
     caches.close()
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from offload_core._errors import OffloadError, StorageError
+from offload_core._openmp import CoreClaim
 from offload_core._paging.caches import Caches
 from offload_core._paging.guard import Guard
 from offload_core._paging.loans import Loans
@@ -16,6 +17,7 @@ class Passes:
     def __init__(self, guard: Guard, caches: Caches, loans: Loans, timeline: Timeline) -> None:
         # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
         self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
+        self.core_claim = CoreClaim()
         self._guard = guard
         self._caches = caches
         self._loans = loans
@@ -29,6 +31,8 @@ class Passes:
         with self._guard.exclusive():
             self._loans.collect()
             self._caches.begin_pass(label)
+            if self._caches.is_oversubscribed and self._caches.device is None:
+                self.core_claim.take()
 
     def end(self, label: Pass) -> None:
         """Never raises: it runs while another exception may be on its way up."""

@@ -184,6 +184,57 @@ def test_twenty_engines_leave_nothing_behind(tmp_path, closed):
     assert kernel_figure("status", "VmRSS") - resident < 48 * MIB
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="OpenMP never spins for long on one CPU")
+def test_the_idle_openmp_team_lasts_only_while_an_engine_pages(tmp_path):
+    threads = run_script(
+        """
+        import copy, gc, os, pathlib
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).sum()  # starts torch's own team
+
+        def others():
+            names = []
+            for task in pathlib.Path("/proc/self/task").iterdir():
+                try:
+                    names.append((task / "comm").read_text())
+                except OSError:  # a kernel worker that has just left
+                    pass
+            return sum(not name.startswith(("aio-", "iou-")) for name in names)
+
+        def run(budget):
+            engine = offload_core.Engine(sys.argv[1], budget, min_paged_bytes=4096, accelerator="cpu")
+            oracle, inputs = mlp(24), torch.randn(8, 128)
+            model = engine.offload(copy.deepcopy(oracle))
+            assert_same(model(inputs), oracle(inputs))
+            return engine, model
+
+        engine, model = run("64MiB")
+        engine.close()
+        baseline, threads = others(), {}
+        engine, model = run("64MiB")
+        threads["all fits"] = others()
+        engine, model = run("1MiB")
+        threads["paging"] = others()
+        engine.release()
+        threads["released"] = others()
+        regression_loss(model, 0)
+        threads["paging again"] = others()
+        engine.close()
+        threads["closed"] = others()
+        run("1MiB")
+        gc.collect()
+        threads["collected"] = others()
+        torch.set_num_threads(1)
+        engine, model = run("1MiB")
+        threads["a core to spare"] = others()
+        print(json.dumps({when: count - baseline for when, count in threads.items() if count > baseline}))
+        """,
+        tmp_path,
+    )
+    assert threads == {"paging": 2, "paging again": 2}
+
+
 def test_two_thousand_steps_are_flat(tmp_path):
     """In its own process: in a heap that numpy has asked huge pages for, the kernel fills holes at any time."""
     written, (_, early, _, late) = run_script(
