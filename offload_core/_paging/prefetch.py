@@ -21,9 +21,8 @@ class Prefetcher:
         self._host = host
         self._device = device
         self._blocks = blocks
-        self.only_reads = (
-            False  # whether the pass has no writes, and no uploads, for its reads to wait behind
-        )
+        # Set for inference on the host, whose reads seldom wait behind a write, and never for an upload.
+        self.only_reads = False
         self.sibling: Prefetcher | None = None  # it follows another lane, through the same caches
         self._plan: deque[Use] = deque()
         self._planned_bytes = 0
