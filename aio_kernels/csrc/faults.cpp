@@ -4,6 +4,20 @@
 
 namespace aio {
 
+namespace {
+
+void shorten(Operation& operation, uint64_t nbytes) {
+    iovec& first = operation.spans[0];
+    if (nbytes > first.iov_len) {
+        operation.spans[1].iov_len = nbytes - first.iov_len;
+    } else {
+        first.iov_len = nbytes;
+        operation.span_count = 1;
+    }
+}
+
+}  // namespace
+
 void FaultInjector::set_plan(const std::optional<FaultPlan>& plan) {
     plan_ = plan;
     calls_seen_ = 0;
@@ -13,7 +27,8 @@ void FaultInjector::set_plan(const std::optional<FaultPlan>& plan) {
 bool FaultInjector::should_fail(const Operation& operation) {
     // These two errors stand for refusals, so they strike only the calls that a kernel would refuse.
     if (plan_->error == EINVAL && operation.piece.buffered) return false;
-    if (plan_->error == EFAULT && (operation.piece.buffered || operation.piece.bounced)) return false;
+    if (plan_->error == EFAULT && (operation.piece.buffered || operation.piece.in_place_bytes() == 0))
+        return false;
     return happens(plan_->fail_rate);
 }
 
@@ -28,9 +43,8 @@ bool FaultInjector::admit(Operation& operation, Operations& finished) {
         return false;
     }
     const uint64_t unit = operation.piece.buffered ? 1 : kAlignment;
-    const uint64_t units = operation.span.iov_len / unit;
-    if (units > 1 && happens(plan_->short_rate))
-        operation.span.iov_len = (1 + random_() % (units - 1)) * unit;
+    const uint64_t units = (operation.piece.io_bytes - operation.moved_bytes) / unit;
+    if (units > 1 && happens(plan_->short_rate)) shorten(operation, (1 + random_() % (units - 1)) * unit);
 
     if (!happens(plan_->late_rate)) return true;
     // The call itself waits, not just its report, so that a missing wait() really finds the old bytes.

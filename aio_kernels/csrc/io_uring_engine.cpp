@@ -69,8 +69,8 @@ class IoUringEngine : public Engine {
             entry.opcode = operation.is_write() ? IORING_OP_WRITEV : IORING_OP_READV;
             entry.fd = operation.fd;
             entry.off = operation.file_offset;
-            entry.addr = reinterpret_cast<uint64_t>(&operation.span);
-            entry.len = 1;
+            entry.addr = reinterpret_cast<uint64_t>(operation.spans);
+            entry.len = operation.span_count;
             entry.user_data = reinterpret_cast<uint64_t>(&operation);
         }
         __atomic_store_n(tail, first + count, __ATOMIC_RELEASE);

@@ -22,10 +22,10 @@ class LinuxAioEngine : public Engine {
             iocb& block = blocks_[index];
             block = {};
             block.aio_data = reinterpret_cast<uint64_t>(&operation);
-            block.aio_lio_opcode = operation.is_write() ? IOCB_CMD_PWRITE : IOCB_CMD_PREAD;
+            block.aio_lio_opcode = operation.is_write() ? IOCB_CMD_PWRITEV : IOCB_CMD_PREADV;
             block.aio_fildes = operation.fd;
-            block.aio_buf = reinterpret_cast<uint64_t>(operation.span.iov_base);
-            block.aio_nbytes = operation.span.iov_len;
+            block.aio_buf = reinterpret_cast<uint64_t>(operation.spans);
+            block.aio_nbytes = operation.span_count;
             block.aio_offset = operation.file_offset;
             block.aio_flags = IOCB_FLAG_RESFD;
             block.aio_resfd = doorbell_.fd();

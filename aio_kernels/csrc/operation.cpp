@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "bounce_ring.h"
 
@@ -30,9 +31,8 @@ int evict(int fd, uint64_t offset, uint64_t nbytes, bool written) {
 }
 
 int64_t move_bytes(const Operation& operation) {
-    const auto [address, length] = operation.span;
-    const ssize_t moved = operation.is_write() ? pwrite(operation.fd, address, length, operation.file_offset)
-                                               : pread(operation.fd, address, length, operation.file_offset);
+    const ssize_t moved = (operation.is_write() ? pwritev : preadv)(
+        operation.fd, operation.spans, operation.span_count, operation.file_offset);
     if (moved < 0) return -errno;
     if (moved > 0 && operation.piece.buffered) {
         if (int error = evict(operation.fd, operation.file_offset, moved, operation.is_write()))
@@ -71,6 +71,14 @@ Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes) {
         return exactly(kAlignment - lead, true, !in_place);
     }
 
+    if (in_place && address % kAlignment == 0 && std::min(left, bounce_bytes) >= kWorthSplittingBytes) {
+        Piece piece = exactly(std::min(round_down(left, kAlignment), bounce_bytes - kAlignment), false, true);
+        piece.lead_bytes = lead;
+        piece.io_bytes += kAlignment;
+        piece.shifted = true;
+        return piece;
+    }
+
     const bool only_head = in_phase && left >= kWorthSplittingBytes;
     Piece piece = exactly((only_head ? kAlignment : bounce_bytes) - lead, false, true);
     piece.lead_bytes = lead;
@@ -81,18 +89,30 @@ Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes) {
 void Operation::aim() {
     fd = piece.buffered ? transfer->file->buffered_fd() : transfer->file->main_fd();
     file_offset = transfer->offset + piece.range.begin - piece.lead_bytes + moved_bytes;
-    span = {buffer + moved_bytes, piece.io_bytes - moved_bytes};
+    const uint64_t in_place = piece.in_place_bytes();
+    span_count = 0;
+    if (moved_bytes < in_place) spans[span_count++] = {place() + moved_bytes, in_place - moved_bytes};
+    if (piece.bounced) {
+        const uint64_t done = std::max(moved_bytes, in_place) - in_place;
+        spans[span_count++] = {ring_run + done, piece.ring_bytes() - done};
+    }
 }
 
 void Operation::run() {
     switch (step) {
         case Step::kGather:
-            return transfer->memory.gather(piece.range.begin, piece.nbytes(), buffer);
+            return transfer->memory.gather(piece.range.begin, piece.nbytes(), ring_run);
         case Step::kMove:
             result = move_bytes(*this);
             return;
         case Step::kScatter:
-            return transfer->memory.scatter(piece.range.begin, piece.nbytes(), buffer + piece.lead_bytes);
+            if (piece.shifted) {
+                const uint64_t kept = piece.nbytes() - piece.lead_bytes;
+                std::memmove(place(), place() + piece.lead_bytes, kept);
+                std::memcpy(place() + kept, ring_run, piece.lead_bytes);
+                return;
+            }
+            return transfer->memory.scatter(piece.range.begin, piece.nbytes(), ring_run + piece.lead_bytes);
     }
 }
 

@@ -14,8 +14,14 @@ struct Piece {
     uint64_t io_bytes;    // The lead, the range, and for a read the rest of the last block.
     bool buffered;
     bool bounced;
+    // A bounced read that lands in its own range, and is then moved down by the lead. Only its last block
+    // needs the ring. That touches half the memory that a copy would.
+    bool shifted = false;
 
     uint64_t nbytes() const { return range.end - range.begin; }
+    // The first so many of `io_bytes` are in the tensor, and the rest in the ring.
+    uint64_t in_place_bytes() const { return !bounced ? io_bytes : shifted ? nbytes() : 0; }
+    uint64_t ring_bytes() const { return io_bytes - in_place_bytes(); }
 };
 
 // Chooses the first piece of `range`. This is where the alignment contract is kept.
@@ -27,7 +33,7 @@ struct Operation {
     std::shared_ptr<Transfer> transfer;
     Piece piece{};
     Priority priority = Priority::kDemand;
-    char* buffer = nullptr;  // In the tensor, or in the bounce ring.
+    char* ring_run = nullptr;
     Step step = Step::kMove;
     uint64_t moved_bytes = 0;
     unsigned fruitless_attempts = 0;
@@ -37,11 +43,14 @@ struct Operation {
     // The next system call, set by aim(), and its outcome: bytes moved, or minus an errno.
     int fd = -1;
     uint64_t file_offset = 0;
-    iovec span{};
+    iovec spans[2]{};
+    unsigned span_count = 0;
     int64_t result = 0;
 
     bool is_write() const { return transfer->direction == Direction::kWrite; }
     bool has_moved_all() const { return moved_bytes >= piece.lead_bytes + piece.nbytes(); }
+
+    char* place() const { return transfer->memory.base() + piece.range.begin; }
 
     void aim();
     // Does the current step on the calling thread.

@@ -67,7 +67,7 @@ void Pipeline::probe(const Doorbell& doorbell) {
     operation.transfer =
         std::make_shared<Transfer>(Direction::kRead, nullptr, 0, Layout(nullptr, 0), Priority::kDemand);
     operation.fd = zeros.get();
-    operation.span = {&trial->word, sizeof trial->word};
+    operation.spans[operation.span_count++] = {&trial->word, sizeof trial->word};
 
     Operations finished;
     kernel_->submit({&operation}, finished);

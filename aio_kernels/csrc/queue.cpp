@@ -253,9 +253,8 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
         Transfer& transfer = *waiting.front();
         Range& range = transfer.remaining.back();
         const Piece piece = plan_piece(transfer, range, settings_.block_bytes);
-        char* const buffer =
-            piece.bounced ? bounce.take(piece.io_bytes) : transfer.memory.base() + range.begin;
-        if (buffer == nullptr) return;
+        char* const ring_run = piece.bounced ? bounce.take(piece.ring_bytes()) : nullptr;
+        if (piece.bounced && ring_run == nullptr) return;
 
         Operation& operation = *free_operations_.back();
         free_operations_.pop_back();
@@ -263,7 +262,7 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
         operation.transfer = waiting.front();
         operation.piece = piece;
         operation.priority = transfer.priority;
-        operation.buffer = buffer;
+        operation.ring_run = ring_run;
         carved.push_back(&operation);
         if (operation.priority == Priority::kBackground) {
             ++background_operations_;
@@ -281,7 +280,7 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
 void Queue::retire(Operation& operation, BounceRing& bounce, Line& complete) {
     const std::shared_ptr<Transfer> transfer = std::move(operation.transfer);
     const int error = operation.error;
-    if (operation.piece.bounced) bounce.give_back(operation.buffer, operation.piece.io_bytes);
+    if (operation.piece.bounced) bounce.give_back(operation.ring_run, operation.piece.ring_bytes());
     if (operation.priority == Priority::kBackground) {
         --background_operations_;
         background_bytes_ -= operation.piece.io_bytes;
@@ -293,7 +292,7 @@ void Queue::retire(Operation& operation, BounceRing& bounce, Line& complete) {
         if (operation.direct_refused) transfer->file->give_up_direct();
         transfer->lost_direct = !transfer->file->direct() && transfer->file->on_disk();
     } else if (transfer->error == 0) {
-        if (error == EFAULT && !operation.piece.bounced) {
+        if (error == EFAULT && operation.piece.in_place_bytes() > 0) {
             // Some drivers' pinned memory can be copied but not pinned again for direct I/O.
             transfer->must_bounce = true;
             join_line(transfer, operation.piece.range, /*at_front=*/true);

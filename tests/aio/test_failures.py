@@ -34,10 +34,11 @@ def assert_fails(request, code, path):
 
 
 @pytest.mark.parametrize("length", [0, 1, 8192, 3 * MIB - 4096, 3 * MIB - 1])
-@pytest.mark.parametrize("shift", [0, 1])
-def test_a_truncated_file(queue, path, length, shift):
-    path.write_bytes(bytes(length))
-    assert_fails(queue.read(File.open(path), 0, locked_empty(3 * MIB + shift)[shift:]), errno.ENODATA, path)
+@pytest.mark.parametrize(("shift", "offset"), [(0, 0), (1, 0), (0, 9)])
+def test_a_truncated_file(queue, path, length, shift, offset):
+    path.write_bytes(bytes(offset + length))
+    tensor = locked_empty(3 * MIB + shift)[shift:]
+    assert_fails(queue.read(File.open(path), offset, tensor), errno.ENODATA, path)
 
 
 def test_a_full_disk(queue):

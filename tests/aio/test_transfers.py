@@ -1,5 +1,6 @@
 """The right bytes, for any tensor, on every engine."""
 
+import errno
 import math
 import os
 import random
@@ -67,6 +68,33 @@ def test_a_file_follows_a_bytearray_on_a_bad_disk(engine, path, steps, block_siz
             queue.read(file, start, result).wait()
             assert raw(result) == model[start:]
     assert path.read_bytes() == model
+
+
+@quick
+@given(
+    offset=st.integers(1, 3 * 4096),
+    nbytes=near_blocks.map(lambda nbytes: nbytes * 3 + (126 << 10)),
+    bytes_after=st.sampled_from([0, 1, 5000]),
+    block_size=st.sampled_from([128 << 10, MIB]),
+    refusal=st.sampled_from([errno.EFAULT, errno.EINVAL]),
+    refused=st.sampled_from([0, 0.3]),
+    seed=st.integers(0, 2**32),
+)
+def test_unaligned_file_bytes_into_aligned_memory(
+    engine, path, offset, nbytes, bytes_after, block_size, refusal, refused, seed
+):
+    stored = random_bytes(offset + nbytes + bytes_after, seed)
+    path.write_bytes(raw(stored))
+    padded = locked_empty(4096 + nbytes + 4096).fill_(GUARD)
+    faults = Faults(seed=seed, short=0.6, reorder=0.5, interrupt=0.1, fail=refused, errno=refusal)
+    with (
+        IoQueue(engine=engine, block_size=block_size) as queue,
+        inject(faults, queue),
+        File.open(path) as file,
+    ):
+        queue.read(file, offset, padded[4096:-4096]).wait()
+    assert torch.equal(padded[4096:-4096], stored[offset : offset + nbytes])
+    assert (padded[:4096] == GUARD).all() and (padded[-4096:] == GUARD).all()
 
 
 @quick
@@ -168,6 +196,8 @@ def test_only_unaligned_transfers_touch_the_small_bounce_ring(engine, file):
         queue.write(file, 0, tensor[:-1]).wait()
         queue.read(file, 0, tensor[:-1]).wait()
         assert resident_bytes() - before < MIB
+        queue.read(file, 1, tensor[:-2]).wait()
+        assert resident_bytes() - before < 3 * MIB  # one huge page
         queue.read(file, 0, tensor[1:]).wait()
         assert resident_bytes() - before < 25 * MIB
     assert resident_bytes() - before < MIB
