@@ -43,7 +43,10 @@ class Frame:
 
     @property
     def memory(self) -> torch.Tensor:
-        return self.slab.memory[self.offset : self.offset + self.nbytes]
+        return self.first_bytes(self.nbytes)
+
+    def first_bytes(self, nbytes: int) -> torch.Tensor:
+        return self.slab.memory[self.offset : self.offset + nbytes]
 
     @property
     def buffer(self) -> memoryview:

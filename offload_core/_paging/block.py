@@ -28,6 +28,8 @@ _PAGE_QUANTUM_ELEMENTS = ALIGNMENT // 2
 _MAX_PAGE_ELEMENTS = 4 << 20
 # Each page costs Python time in every step. With fewer still, prefetched tiles would crowd the cache.
 _PAGES_PER_BUDGET = 24
+# A tensor a little longer than a page stays in one, since a short tail costs as much time as a whole page.
+_MOST_IN_ONE_PAGE = 1.25
 
 
 class Kind(enum.Enum):
@@ -187,6 +189,8 @@ def choose_page_bytes(shape: Sequence[int], itemsize: int, budget_bytes: int) ->
     row = math.prod(shape[1:])
     if len(shape) == 3 and row >= 16 * shape[0]:
         limit = min(limit, row)  # a stack of matrices, such as experts: each can be read alone
+    elif limit < math.prod(shape) <= limit * _MOST_IN_ONE_PAGE:
+        return round_up(round_up(math.prod(shape), _PAGE_QUANTUM_ELEMENTS) * itemsize, ALIGNMENT)
     whole_rows = math.lcm(row, _PAGE_QUANTUM_ELEMENTS)
     step = whole_rows if 0 < whole_rows <= limit else _PAGE_QUANTUM_ELEMENTS
     return round_up(max(limit // step, 1) * step * itemsize, ALIGNMENT)

@@ -35,6 +35,7 @@ class Caches:
         self._prefetchers = [Prefetcher(self.order, self.host, self.device, self.blocks)]  # by lane
         self._accelerator = accelerator
         self._exceeded_budgets: set[str] = set()
+        self._may_be_dirty = False  # a hint, which spares inference the search for pages to save
 
     @property
     def is_oversubscribed(self) -> bool:
@@ -77,21 +78,12 @@ class Caches:
     def pin(self, label: Hashable, spans: Sequence[Span]) -> Iterator[list[Window]]:
         """Hold the spans, each of a different block, in memory for one op."""
         look_ahead = self._record(label, spans)
-        on_host = [span for span in spans if not span.on_device]
-        on_device = [span for span in spans if span.on_device]
-        with contextlib.ExitStack() as pins:
-            windows: dict[Span, Window] = {}
-            if on_device:
-                assert self.device is not None
-                self._check_budget("device_memory", self.device.capacity, on_device)
-                windows.update(
-                    zip(on_device, pins.enter_context(self.device.pin(on_device, look_ahead)), strict=True)
-                )
-            if on_host:
-                windows.update(
-                    zip(on_host, pins.enter_context(self._pin_on_host(on_host, look_ahead)), strict=True)
-                )
-            yield [windows[span] for span in spans]
+        if spans and self.device is None:
+            with self._pin_on_host(spans, look_ahead) as windows:
+                yield windows
+        else:
+            with contextlib.ExitStack() as pins:
+                yield self._pin_on_both(spans, look_ahead, pins)
         self._clean_ahead()
 
     def write(self, label: Hashable, block: Block, start: int, memory: torch.Tensor) -> None:
@@ -152,6 +144,7 @@ class Caches:
             self.order.record(("end", label, lane), is_boundary=True, is_side=bool(lane))
         if label.kind != "forward":
             self.order.is_first_batch = label.kind == "step"
+        self._may_be_dirty = self._may_be_dirty and (not label.is_inference or self.host.has_dirty_pages())
 
     def settle(self) -> None:
         """Cancel or finish all that is in flight, and free what was prefetched in vain. Idempotent."""
@@ -179,6 +172,7 @@ class Caches:
         self.disk.close()
 
     def _record(self, label: Hashable, spans: Sequence[Span]) -> Callable[[], None]:
+        self._may_be_dirty = self._may_be_dirty or any(span.access is not Access.READ for span in spans)
         is_side = (purpose := side_purpose()) is not None
         use = self.order.record((purpose, label) if is_side else label, spans, is_side=is_side)
         if (
@@ -200,8 +194,22 @@ class Caches:
             prefetcher.stop()
 
     def _clean_ahead(self) -> None:
-        if self.is_oversubscribed:
+        if self._may_be_dirty and self.is_oversubscribed:
             self.host.clean_ahead()
+
+    def _pin_on_both(
+        self, spans: Sequence[Span], look_ahead: Callable[[], None], pins: contextlib.ExitStack
+    ) -> list[Window]:
+        windows: dict[Span, Window] = {}
+        if on_device := [span for span in spans if span.on_device]:
+            assert self.device is not None
+            self._check_budget("device_memory", self.device.capacity, on_device)
+            pinned = pins.enter_context(self.device.pin(on_device, look_ahead))
+            windows.update(zip(on_device, pinned, strict=True))
+        if on_host := [span for span in spans if not span.on_device]:
+            pinned = pins.enter_context(self._pin_on_host(on_host, look_ahead))
+            windows.update(zip(on_host, pinned, strict=True))
+        return [windows[span] for span in spans]
 
     def _pin_on_host(
         self, spans: Sequence[Span], look_ahead: Callable[[], None]

@@ -52,10 +52,11 @@ class Disk:
         return block.extent
 
     def start_read(self, page: Page, priority: Priority) -> None:
-        file, offset = _locate(page)
+        assert page.frame is not None
+        (file, offset), nbytes = _locate(page), _read_bytes(page)
         self.travelling[page] = None
-        page.request = self._queue.read(file, offset, page.memory[: _read_bytes(page)], priority)
-        self._timeline.begin_transfer(page.request, "read", _read_bytes(page))
+        page.request = self._queue.read(file, offset, page.frame.first_bytes(nbytes), priority)
+        self._timeline.begin_transfer(page.request, "read", nbytes)
 
     def start_write(self, page: Page, priority: Priority) -> None:
         slot = self.reserve(page.block).slots[page.index]

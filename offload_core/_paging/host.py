@@ -74,15 +74,19 @@ class HostCache:
             return True
         now = self._order.tick
 
+        def can_wait(page: Page) -> bool:
+            return not (page.pinned or now < page.next_use_tick <= tick or page in self.prefetched)
+
         def may_evict(page: Page) -> bool:
-            needed_sooner = now < page.next_use_tick <= tick or page in self.prefetched
-            return not needed_sooner and self._is_at_rest(page) and page.content is not Content.DIRTY
+            return can_wait(page) and self._is_at_rest(page) and page.content is not Content.DIRTY
 
         self._place_whole(span.block, tick, may_evict)
         if not are_adjacent(span.pages):
             can_move = all(self._is_at_rest(page) for page in span.pages)
             pages = span.pages if can_move else [page for page in absent if page.frame is None]
             if pages and not self._place(pages, may_evict, _HINT_PAGES):
+                # The clean pages may lie apart. Saving a run of neighbours lets the next try succeed.
+                self._write_ahead(self._victims_for(pages, can_wait, _HINT_PAGES) or ())
                 return False
         for page in absent:
             self.prefetched[page] = None
@@ -108,24 +112,19 @@ class HostCache:
         return hit
 
     def clean_ahead(self) -> None:
-        """Start writing the next victims, so that taking their frames will not have to wait.
-
-        They then stay first in line. Otherwise each newly updated page, whose use is further off still,
-        would take their place, and everything would be written however little had to go.
-        """
-        now, started = self._order.tick, []
+        """Start writing the next victims, so that taking their frames will not have to wait."""
+        victims = []
         wanted = min(self.arena.capacity // 4, _MAX_CLEAN_RESERVE_BYTES)
         wanted -= self.arena.capacity - self.arena.used_bytes
-        for page in itertools.islice(self._resident.furthest_first(now), _HINT_PAGES):
+        for page in itertools.islice(self._resident.furthest_first(self._order.tick), _HINT_PAGES):
             if wanted <= 0:
                 break
             wanted -= page.frame_bytes
-            if page.content is Content.DIRTY and page.request is None and self._is_at_rest(page):
-                with contextlib.suppress(StorageError):  # evicting the page will raise it
-                    self.disk.start_write(page, Priority.BACKGROUND)
-                    started.append(page)
-        for page in started:
-            self._expect(page, _NEVER + now + abs(page.next_use_tick - now))
+            victims.append(page)
+        self._write_ahead(victims)
+
+    def has_dirty_pages(self) -> bool:
+        return any(page.content is Content.DIRTY for page in self._resident)
 
     def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Fill each byte tensor from the given byte of the block on, leaving the cache as it is."""
@@ -170,6 +169,19 @@ class HostCache:
     def empty(self) -> None:
         self.evict(self.resident_pages())
         self.arena.drop_empty_slabs()
+
+    def _write_ahead(self, victims: Iterable[Page]) -> None:
+        """The victims then stay first in line.
+
+        Otherwise each newly updated page, whose use is further off still, would take their place, and
+        everything would be written however little had to go.
+        """
+        now = self._order.tick
+        for page in victims:
+            if page.content is Content.DIRTY and page.request is None and self._is_at_rest(page):
+                with contextlib.suppress(StorageError):  # evicting the page will raise it
+                    self.disk.start_write(page, Priority.BACKGROUND)
+                    self._expect(page, _NEVER + now + abs(page.next_use_tick - now))
 
     def _hold(self, spans: Sequence[Span]) -> None:
         scattered = []
@@ -224,11 +236,7 @@ class HostCache:
     ) -> bool:
         frames = self.arena.take(pages)
         if frames is None:
-            now = self._order.tick
-            nbytes = sum(page.frame_bytes for page in pages)
-            candidates = itertools.islice(self._resident.furthest_first(now), seeds)
-            victims = choose_victims(candidates, nbytes, now, may_evict)
-            if victims is None:
+            if (victims := self._victims_for(pages, may_evict, seeds)) is None:
                 return False
             self.evict(victims)
             frames = self.arena.take(pages)
@@ -241,6 +249,13 @@ class HostCache:
                 if page.frame is not frame:  # interrupted
                     self.arena.free(frame)
         return True
+
+    def _victims_for(
+        self, pages: Sequence[Page], may_evict: Callable[[Page], bool], seeds: int | None
+    ) -> list[Page] | None:
+        now = self._order.tick
+        candidates = itertools.islice(self._resident.furthest_first(now), seeds)
+        return choose_victims(candidates, sum(page.frame_bytes for page in pages), now, may_evict)
 
     def _move(self, page: Page, frame: Frame) -> None:
         previous, page.block.window = page.frame, None

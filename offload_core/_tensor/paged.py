@@ -231,7 +231,8 @@ def new_paged(
 
 def absent_like(tensor: PagedTensor, refusal: Refusal) -> PagedTensor:
     """A tensor that takes no memory or swap space, and raises if it is used before it is overwritten."""
-    layout = torch.empty_like(meta_like(tensor))
+    is_its_own_layout = is_whole_block(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    layout = tensor if is_its_own_layout else torch.empty_like(meta_like(tensor))
     handle = tensor._handle.pager.new_absent_block(layout.nbytes, layout.shape, layout.itemsize, refusal)
     return wrap(handle, layout, tensor.device)
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offload_core._paging.arena import Arena, are_adjacent
-from offload_core._paging.block import Access, Block, Kind, Span
+from offload_core._paging.block import Access, Block, Kind, Span, choose_page_bytes
 from offload_core._paging.eviction import EvictionOrder, choose_victims
 from offload_core._paging.order import Order
 from offload_core._storage.extents import FreeList
@@ -95,6 +95,13 @@ def test_the_furthest_from_now_goes_first(ticks, now):
 
 def replay(order, blocks, names):
     return [order.record("op", [Span(blocks[name], 0, PAGE, Access.READ)]) for name in names]
+
+
+def test_a_tensor_just_over_a_page_is_not_split():
+    def pages(rows):
+        return -(-rows * 1280 * 4 // choose_page_bytes((rows, 1280), 4, 512 << 20))
+
+    assert [pages(rows) for rows in (3000, 3456, 4200, 32000)] == [1, 1, 2, 10]
 
 
 def test_the_next_use_is_forecast_from_the_last_cycle():

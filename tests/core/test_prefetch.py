@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import offload_core
+from aio_kernels import Priority
 from aio_kernels._faults import Faults, inject, paused
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
@@ -87,6 +88,24 @@ def test_a_weight_that_is_updated_in_tiles_is_not_copied_together(cpu_engine, mo
     monkeypatch.setattr(HostCache, "_move", counting_move)
     train(model, optimizer, clip=1)
     assert sum(moved) < 0.5 * 3 * 24 * LAYER_BYTES
+
+
+def test_pages_are_saved_ahead_in_training_that_follows_inference(cpu_engine, monkeypatch):
+    engine = cpu_engine("1MiB", min_paged_bytes="4KiB")
+    model = engine.offload(mlp(24))
+    optimizer, start_write, priorities = offload_core.AdamW(model.parameters()), Disk.start_write, []
+    train(model, optimizer)
+    engine.release()
+    with torch.no_grad():
+        regression_loss(model, 0)
+
+    def noting_write(disk, page, priority):
+        priorities.append(priority)
+        start_write(disk, page, priority)
+
+    monkeypatch.setattr(Disk, "start_write", noting_write)
+    train(model, optimizer)
+    assert priorities.count(Priority.BACKGROUND) > 0.9 * len(priorities) > 0
 
 
 def test_reads_are_under_way_before_their_layer_runs(cpu_engine):
