@@ -15,4 +15,8 @@ target_compile_definitions(_native PRIVATE _FILE_OFFSET_BITS=64)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+Python_add_library(_malloc MODULE WITH_SOABI offload_core/csrc/malloc.cpp)
+target_compile_options(_malloc PRIVATE -Wall -Wextra)
+
 install(TARGETS _native LIBRARY DESTINATION aio_kernels)
+install(TARGETS _malloc LIBRARY DESTINATION offload_core)

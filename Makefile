@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
-PROJECT := pyproject.toml CMakeLists.txt $(wildcard aio_kernels/csrc/*)
+PROJECT := pyproject.toml CMakeLists.txt $(wildcard aio_kernels/csrc/* offload_core/csrc/*)
 PLUGINS := $(wildcard plugins/*/*.py plugins/*/*.toml plugins/sim/csrc/* plugins/sim/offload_sim/*.py)
 
 # pip takes minutes to compile every module. Python compiles the few that are used, if it may keep them.

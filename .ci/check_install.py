@@ -21,8 +21,9 @@ def check_files():
     files = {str(file) for file in distribution.files if file.parts[0] != ".."}
     folders = {file.split("/")[0] for file in files}
     assert folders == {*PACKAGES, f"offload_core-{distribution.version}.dist-info"}, folders
-    extension = "aio_kernels/_native" + sysconfig.get_config_var("EXT_SUFFIX")
-    missing = {extension, "aio_kernels/_native.pyi", *(f"{name}/py.typed" for name in PACKAGES)} - files
+    endings = (sysconfig.get_config_var("EXT_SUFFIX"), ".pyi")
+    extensions = {name + end for name in ("aio_kernels/_native", "offload_core/_malloc") for end in endings}
+    missing = {*extensions, *(f"{name}/py.typed" for name in PACKAGES)} - files
     assert not missing, missing
     sources = [file for file in files if file.endswith((".cpp", ".h"))]
     assert not sources, sources

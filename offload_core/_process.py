@@ -3,15 +3,14 @@
 import contextlib
 import ctypes
 import mmap
+import os
 from typing import NamedTuple
 
-from offload_core._sizes import KIB, MIB
+from offload_core._sizes import KIB
 
 libc = ctypes.CDLL(None, use_errno=True)
 
 _MADV_POPULATE_READ = 22
-_HEAP_CHECK_BYTES = 16 * MIB
-_MIN_HEAP_SLACK_BYTES, _MAX_HEAP_SLACK_BYTES = 16 * MIB, 256 * MIB
 
 
 class Resident(NamedTuple):
@@ -20,9 +19,12 @@ class Resident(NamedTuple):
 
 
 def resident() -> Resident:
-    with open("/proc/self/statm", "rb", buffering=0) as statm:
-        total, shared = (int(field) * mmap.PAGESIZE for field in statm.read(mmap.PAGESIZE).split()[1:3])
-    return Resident(total - shared, shared)
+    statm = os.open("/proc/self/statm", os.O_RDONLY)  # a file object would double the cost
+    try:
+        _, total, shared, *_ = os.read(statm, 256).split()
+    finally:
+        os.close(statm)
+    return Resident((int(total) - int(shared)) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE)
 
 
 def peak_resident_bytes() -> int:
@@ -41,44 +43,7 @@ def fresh_zeros(nbytes: int, *, huge_pages: bool) -> mmap.mmap:
     return memory
 
 
-def trim_heap() -> None:
-    """Hand freed heap memory back to the system. Only glibc needs, or has, this."""
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)
-
-
 def drop_mapped_pages(address: int, nbytes: int) -> None:
     """Stop part of a mapped file from counting as resident. Only for bytes that were never written."""
     start = address - address % mmap.PAGESIZE
     libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_DONTNEED)
-
-
-def heap_slack_bytes(budget_bytes: int) -> int:
-    """How much freed memory the heap may keep. With less, every step faults its activations in again."""
-    return min(max(budget_bytes, _MIN_HEAP_SLACK_BYTES), _MAX_HEAP_SLACK_BYTES)
-
-
-class HeapTrimmer:
-    """Stops glibc from hoarding the plain tensors that were paged and freed, gradients above all.
-
-    Trimmed memory must be faulted in again, so it trims only when the process outgrows the most
-    that it has really needed.
-    """
-
-    def __init__(self, budget_bytes: int) -> None:
-        self._slack_bytes = heap_slack_bytes(budget_bytes)
-        self._unchecked_bytes = 0
-        self._baseline_bytes = 0
-
-    def reset(self) -> None:
-        self._baseline_bytes = 0
-
-    def note_turnover(self, nbytes: int) -> None:
-        self._unchecked_bytes += nbytes
-        if self._unchecked_bytes < _HEAP_CHECK_BYTES:
-            return
-        self._unchecked_bytes = 0
-        now = resident().anonymous_bytes
-        if now > self._baseline_bytes + self._slack_bytes:
-            trim_heap()
-            self._baseline_bytes = max(self._baseline_bytes, resident().anonymous_bytes)

@@ -11,7 +11,7 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._process import heap_slack_bytes
+from offload_core._heap import heap_slack_bytes
 from offload_core._ranks import budget
 from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._sizes import MIB

@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 
 import torch
 
+from offload_core._heap import Heap
 from offload_core._paging.block import Block, Window
 from offload_core._paging.caches import Caches
 from offload_core._paging.disk import verify
-from offload_core._process import HeapTrimmer
 from offload_core._storage.mapping import MappingTrimmer, map_extent, uncache_extent
 from offload_core._torch_private import storage_users
 
@@ -53,7 +53,7 @@ class _Mapped(_Loan):
 class _Adopted(_Loan):
     """The block's bytes are a plain tensor's."""
 
-    def __init__(self, storage: torch.UntypedStorage, caches: Caches, heap: HeapTrimmer) -> None:
+    def __init__(self, storage: torch.UntypedStorage, caches: Caches, heap: Heap) -> None:
         self.storage = storage
         self.address_given = False
         self._caches = caches
@@ -68,7 +68,7 @@ class _Adopted(_Loan):
 
 
 class Loans:
-    def __init__(self, caches: Caches, heap: HeapTrimmer) -> None:
+    def __init__(self, caches: Caches, heap: Heap) -> None:
         self._caches = caches
         self._heap = heap
         self._loans: dict[Block, _Loan] = {}

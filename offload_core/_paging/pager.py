@@ -13,6 +13,7 @@ import torch
 
 from accelerators import Accelerator
 from offload_core._errors import UnsupportedError
+from offload_core._heap import Heap
 from offload_core._openmp import CoreClaim
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import (
@@ -36,7 +37,6 @@ from offload_core._paging.passes import Passes
 from offload_core._paging.remote import Remote
 from offload_core._paging.stats import Stats
 from offload_core._paging.timeline import Timeline
-from offload_core._process import HeapTrimmer, trim_heap
 from offload_core._storage.swap import SwapSpace
 from offload_core._torch_private import storage_id
 
@@ -60,7 +60,7 @@ class Pager:
     def __init__(self, accelerator: Accelerator, swap: SwapSpace, settings: Settings) -> None:
         self.settings = settings
         self.device = accelerator.device
-        self.heap = HeapTrimmer(settings.host_bytes)
+        self.heap = Heap(settings.host_bytes)
         self.timeline = Timeline()
         self.takes_norms = False  # whether anyone has asked for a gradient's norm
         self._accelerator = accelerator
@@ -69,14 +69,14 @@ class Pager:
         self._caches = Caches(accelerator, disk, arena, settings.device_bytes)
         self._loans = Loans(self._caches, self.heap)
         self.guard = Guard(self._caches, self._loans)
-        self.passes = Passes(self.guard, self._caches, self._loans, self.timeline)
+        self.passes = Passes(self.guard, self._caches, self._loans, self.timeline, self.heap)
         self._exclusive = self.guard.exclusive
         self._parking = Parking(self._caches, self._loans)
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
         self._tear_down = weakref.finalize(
-            self, _tear_down, self._loans, self._caches, self.passes.core_claim
+            self, _tear_down, self._loans, self._caches, self.passes.core_claim, self.heap
         )
         self._tear_down.atexit = False
         _open_pagers.add(self)
@@ -360,12 +360,12 @@ class Pager:
     def _return_to_system(self) -> None:
         self._accelerator.synchronize()
         self._accelerator.empty_cache()
-        trim_heap()
-        self.heap.reset()
+        self.heap.give_back()
 
 
-def _tear_down(loans: Loans, caches: Caches, core_claim: CoreClaim) -> None:
+def _tear_down(loans: Loans, caches: Caches, core_claim: CoreClaim, heap: Heap) -> None:
     core_claim.give_up()
+    heap.stop_keeping()
     loans.close()
     caches.close()
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from offload_core._errors import OffloadError, StorageError
+from offload_core._heap import Heap
 from offload_core._openmp import CoreClaim
 from offload_core._paging.caches import Caches
 from offload_core._paging.guard import Guard
@@ -14,7 +15,7 @@ from offload_core._paging.timeline import Timeline
 
 
 class Passes:
-    def __init__(self, guard: Guard, caches: Caches, loans: Loans, timeline: Timeline) -> None:
+    def __init__(self, guard: Guard, caches: Caches, loans: Loans, timeline: Timeline, heap: Heap) -> None:
         # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
         self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
         self.core_claim = CoreClaim()
@@ -22,6 +23,7 @@ class Passes:
         self._caches = caches
         self._loans = loans
         self._timeline = timeline
+        self._heap = heap
 
     def begin(self, label: Pass) -> None:
         """A forward pass or an optimizer step begins."""
@@ -33,6 +35,8 @@ class Passes:
             self._caches.begin_pass(label)
             if self._caches.is_oversubscribed and self._caches.device is None:
                 self.core_claim.take()
+                if not label.is_inference:
+                    self._heap.keep_for_training()
 
     def end(self, label: Pass) -> None:
         """Never raises: it runs while another exception may be on its way up."""

@@ -3,12 +3,11 @@
 import enum
 from typing import NamedTuple
 
+from offload_core._heap import HEAP_LIMIT_BYTES
 from offload_core._sizes import MIB
 
 # Between these, a gradient is paged from birth if it exceeds the host budget.
 _NEVER_PAGED_BYTES, _ALWAYS_PAGED_BYTES = 16 * MIB, 256 * MIB
-# glibc maps anything larger afresh, each time.
-_HEAP_LIMIT_BYTES = 32 * MIB
 
 
 class Place(enum.Enum):
@@ -24,7 +23,7 @@ class Placing(NamedTuple):
 
     def is_large(self, nbytes: int) -> bool:
         """Autograd makes the other gradients as it always does."""
-        return (self.is_on_host and nbytes > _HEAP_LIMIT_BYTES) or self.is_never_whole(nbytes)
+        return (self.is_on_host and nbytes > HEAP_LIMIT_BYTES) or self.is_never_whole(nbytes)
 
     def is_never_whole(self, nbytes: int) -> bool:
         return nbytes > max(_NEVER_PAGED_BYTES, min(self.host_bytes, _ALWAYS_PAGED_BYTES))

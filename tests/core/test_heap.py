@@ -1,0 +1,76 @@
+"""What an engine does to glibc's heap. Each run has a process to itself, since the heap is the process's."""
+
+import platform
+
+import pytest
+
+from tests.core.support import run_script
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is looked after")
+
+MALLOC = """
+    import ctypes
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    libc.free.argtypes = [ctypes.c_void_p]
+"""
+
+IS_KEPT_IN_EACH_PHASE = """
+    def is_kept():
+        chunks = [libc.malloc(8 * MIB) for _ in range(32)]
+        end = libc.sbrk(0)
+        is_in_heap = chunks[-1] < end
+        while chunks:
+            libc.free(chunks.pop())
+        return is_in_heap and libc.sbrk(0) > end - 128 * MIB
+
+    engine = offload_core.Engine(sys.argv[1], "1MiB", accelerator="cpu", min_paged_bytes="4KiB")
+    model, phases = engine.offload(mlp(24)), []
+    optimizer = offload_core.AdamW(model.parameters())
+    with torch.no_grad():
+        regression_loss(model, 0)
+    phases.append(is_kept())
+    for ending in (engine.release, engine.close):
+        train(model, optimizer, steps=1)
+        phases.append(is_kept())
+        ending()
+        phases.append(is_kept())
+    print(json.dumps(phases))
+"""
+
+
+def test_freed_memory_is_kept_only_while_training(tmp_path):
+    assert run_script(MALLOC + IS_KEPT_IN_EACH_PHASE, tmp_path) == [False, True, False, True, False]
+
+
+def test_the_users_own_malloc_settings_stand(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1000000")
+    assert run_script(MALLOC + IS_KEPT_IN_EACH_PHASE, tmp_path) == [False] * 5
+
+
+def test_holes_merge_across_the_small_chunks_between_them():
+    fits_a_hole = run_script(
+        MALLOC
+        + """
+    from offload_core._malloc import flush_thread_cache
+    size, step = 1000, 1008
+    chunks = (ctypes.c_size_t * 20_000)()
+    for index in range(len(chunks)):
+        chunks[index] = libc.malloc(size)
+    run = chunks[-701:-1]
+    assert run[-1] - run[0] == 699 * step
+    for chunk in sorted(run, key=lambda chunk: (chunk - run[0]) // step % 100 != 50):
+        libc.free(chunk)  # the first seven are cached, and cut the run into eight holes
+
+    def fits_a_hole():
+        taken = [libc.malloc(110 * step) for _ in range(200)]
+        for chunk in taken:
+            libc.free(chunk)
+        return any(run[0] <= chunk < run[-1] for chunk in taken)
+
+    before = fits_a_hole()
+    flush_thread_cache()
+    print(json.dumps([before, fits_a_hole()]))
+    """
+    )
+    assert fits_a_hole == [False, True]
