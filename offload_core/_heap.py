@@ -15,6 +15,8 @@ HEAP_LIMIT_BYTES = 32 * MIB  # anything larger is mapped afresh, each time
 _USUAL_TOP_BYTES, _MOST_TOP_BYTES = 2 * HEAP_LIMIT_BYTES, (1 << 31) - 1
 _USER_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
 
+_keepers: set["Heap"] = set()  # the thresholds are the process's, so the last engine lowers them
+
 
 def heap_slack_bytes(budget_bytes: int) -> int:
     """How much freed memory the heap may keep. With less, every step faults its activations in again."""
@@ -31,18 +33,18 @@ class Heap:
     def __init__(self, budget_bytes: int) -> None:
         self._slack_bytes = heap_slack_bytes(budget_bytes)
         self._unchecked_bytes = self._baseline_bytes = 0
-        self._is_kept = False
 
     def keep_for_training(self) -> None:
         """Each step needs what the last one freed, so that should neither fragment nor be given back."""
-        if not self._is_kept:
-            self._is_kept = True
+        if self not in _keepers:
+            _keepers.add(self)
             _let_top_grow_to(_MOST_TOP_BYTES)
 
     def stop_keeping(self) -> None:
-        if self._is_kept:
-            self._is_kept = False
-            _let_top_grow_to(_USUAL_TOP_BYTES)
+        if self in _keepers:
+            _keepers.discard(self)
+            if not _keepers:
+                _let_top_grow_to(_USUAL_TOP_BYTES)
 
     def give_back(self) -> None:
         self.stop_keeping()
@@ -54,7 +56,7 @@ class Heap:
         if self._unchecked_bytes < _CHECK_BYTES:
             return
         self._unchecked_bytes = 0
-        if self._is_kept:
+        if self in _keepers:
             # An aligned tensor needs a little more than the hole that its twin left, so holes must merge.
             flush_thread_cache()
         if resident().anonymous_bytes > self._baseline_bytes + self._slack_bytes:

@@ -117,6 +117,13 @@ class Loans:
         if isinstance(loan := self._loans[block], _Adopted):
             loan.address_given = True
 
+    def quiet_for_mappings(self) -> None:
+        """Call this before the user's code runs again, if a write may have been started."""
+        # The kernel caches a mapped file in units that can span two extents, and a write through
+        # the mapping would race with a direct write to its neighbour.
+        if self.mapped_storages:
+            self._caches.finish_writes()
+
     def collect(self, *, addresses: bool = False) -> None:
         """Take in the plain tensors that nobody else holds any more."""
         for block, loan in list(self._loans.items()):

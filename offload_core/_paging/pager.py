@@ -180,13 +180,13 @@ class Pager:
             lent = [self._loans.storage(span.block) for span in spans]
             cached = [span for span, storage in zip(spans, lent, strict=True) if storage is None]
             with self._caches.pin(label, cached) as cached_windows, contextlib.ExitStack() as stages:
-                self._quiet_for_mappings()
+                self._loans.quiet_for_mappings()
                 windows = iter(cached_windows)
                 yield [
                     next(windows) if storage is None else stages.enter_context(self._staged(span, storage))
                     for span, storage in zip(spans, lent, strict=True)
                 ]
-            self._quiet_for_mappings()
+            self._loans.quiet_for_mappings()
             if self.is_oversubscribed:
                 self.heap.note_turnover(sum(span.frame_bytes for span in cached))
 
@@ -194,7 +194,7 @@ class Pager:
         """Fill a new block from a byte tensor."""
         with self._exclusive():
             self._caches.write(label, block, 0, memory)
-            self._quiet_for_mappings()
+            self._loans.quiet_for_mappings()
             self.heap.note_turnover(memory.numel())
 
     def protect_source(self) -> None:
@@ -339,12 +339,6 @@ class Pager:
         if block.origin is None and (self.settings.reserve_always or self.is_oversubscribed):
             self._caches.disk.reserve(block)
 
-    def _quiet_for_mappings(self) -> None:
-        # The kernel caches a mapped file in units that can span two extents, and a write through
-        # the mapping would race with a direct write to its neighbour.
-        if self._loans.mapped_storages:
-            self._caches.finish_writes()
-
     @contextlib.contextmanager
     def _staged(self, span: Span, storage: torch.UntypedStorage) -> Iterator[Window]:
         """A window on lent memory, through a copy if the op runs on the other side."""
@@ -375,6 +369,7 @@ def _after_fork_in_child() -> None:
     _inherited_pagers.extend(_open_pagers)
     for pager in _inherited_pagers:
         pager._tear_down.detach()
+        pager.heap.stop_keeping()
         pager.guard.refuse_after_fork()
 
 

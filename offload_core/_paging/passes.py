@@ -33,6 +33,7 @@ class Passes:
         with self._guard.exclusive():
             self._loans.collect()
             self._caches.begin_pass(label)
+            self._loans.quiet_for_mappings()
             if self._caches.is_oversubscribed and self._caches.device is None:
                 self.core_claim.take()
                 if not label.is_inference:

@@ -15,7 +15,7 @@ MALLOC = """
     libc.free.argtypes = [ctypes.c_void_p]
 """
 
-IS_KEPT_IN_EACH_PHASE = """
+IS_KEPT = """
     def is_kept():
         chunks = [libc.malloc(8 * MIB) for _ in range(32)]
         end = libc.sbrk(0)
@@ -24,9 +24,14 @@ IS_KEPT_IN_EACH_PHASE = """
             libc.free(chunks.pop())
         return is_in_heap and libc.sbrk(0) > end - 128 * MIB
 
-    engine = offload_core.Engine(sys.argv[1], "1MiB", accelerator="cpu", min_paged_bytes="4KiB")
-    model, phases = engine.offload(mlp(24)), []
-    optimizer = offload_core.AdamW(model.parameters())
+    def new_engine():
+        engine = offload_core.Engine(sys.argv[1], "1MiB", accelerator="cpu", min_paged_bytes="4KiB")
+        model = engine.offload(mlp(24))
+        return engine, model, offload_core.AdamW(model.parameters())
+"""
+
+EACH_PHASE = """
+    (engine, model, optimizer), phases = new_engine(), []
     with torch.no_grad():
         regression_loss(model, 0)
     phases.append(is_kept())
@@ -40,12 +45,26 @@ IS_KEPT_IN_EACH_PHASE = """
 
 
 def test_freed_memory_is_kept_only_while_training(tmp_path):
-    assert run_script(MALLOC + IS_KEPT_IN_EACH_PHASE, tmp_path) == [False, True, False, True, False]
+    assert run_script(MALLOC + IS_KEPT + EACH_PHASE, tmp_path) == [False, True, False, True, False]
 
 
 def test_the_users_own_malloc_settings_stand(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1000000")
-    assert run_script(MALLOC + IS_KEPT_IN_EACH_PHASE, tmp_path) == [False] * 5
+    assert run_script(MALLOC + IS_KEPT + EACH_PHASE, tmp_path) == [False] * 5
+
+
+def test_it_is_kept_for_the_last_engine_and_not_in_a_forked_child(tmp_path):
+    script = """
+    import os
+    first, second = new_engine(), new_engine()
+    train(*first[1:], steps=1)
+    train(*second[1:], steps=1)
+    second[0].close()
+    if (child := os.fork()) == 0:
+        os._exit(is_kept())
+    print(json.dumps([is_kept(), os.waitpid(child, 0)[1]]))
+    """
+    assert run_script(MALLOC + IS_KEPT + script, tmp_path) == [True, 0]
 
 
 def test_holes_merge_across_the_small_chunks_between_them():

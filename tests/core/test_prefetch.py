@@ -9,6 +9,7 @@ from torch import nn
 import offload_core
 from aio_kernels import Priority
 from aio_kernels._faults import Faults, inject, paused
+from offload_core._paging.block import Content
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
 from tests.core.support import (
@@ -106,6 +107,25 @@ def test_pages_are_saved_ahead_in_training_that_follows_inference(cpu_engine, mo
     monkeypatch.setattr(Disk, "start_write", noting_write)
     train(model, optimizer)
     assert priorities.count(Priority.BACKGROUND) > 0.9 * len(priorities) > 0
+
+
+def test_no_write_is_in_flight_while_the_user_may_write_through_a_mapping(cpu_engine):
+    engine = cpu_engine("1MiB", min_paged_bytes="4KiB")
+    model, writes = engine.offload(mlp(12, 256)), []
+    array = engine.offload(nn.Linear(64, 64)).weight.detach().numpy()
+
+    def count_writes(*_):
+        writes.append(sum(page.content is Content.DIRTY for page in engine._pager._caches.disk.travelling))
+        array[0] = len(writes)
+
+    for layer in model:
+        layer.register_forward_pre_hook(count_writes)
+    optimizer = offload_core.AdamW(model.parameters(), step_in_backward=True)
+    for step in range(4):
+        regression_loss(model, step, 256).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert writes == [0] * 48 and array[0, 0] == 48
 
 
 def test_reads_are_under_way_before_their_layer_runs(cpu_engine):
