@@ -185,7 +185,11 @@ def main():
     parser.add_argument("--json", type=Path, help="where to save the figures, for plot.py")
     options, summaries, disagreeing = parser.parse_args(), {}, []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for title in options.only or WORKLOADS:
+        titles = options.only or list(WORKLOADS)
+        if options.peer_python and any("deepspeed" in WORKLOADS[title].peers for title in titles):
+            # DeepSpeed compiles its ops at first use, and that process's steps then take half as long again.
+            measure(Workload("gpt2", 8, 256), Path(folder).resolve(), options.peer_python, rounds=0, rest=0)
+        for title in titles:
             workload = WORKLOADS[title]
             measured = measure(
                 workload, Path(folder).resolve(), options.peer_python, options.rounds, options.rest
