@@ -138,7 +138,7 @@ def prepare(model: Any, recipe: Recipe) -> Any:
         if not model.supports_gradient_checkpointing:
             raise ConfigError(f"{type(model).__name__} cannot do --activation-checkpointing. Leave it out.")
         # The older name warns in the versions that have the newer. Neither is reentrant in transformers 5.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     return model if recipe.lora_rank is None else lora.add_adapter(model, recipe)
 
 
