@@ -60,7 +60,7 @@ def test_activations_and_arithmetic_are_those_of_plain_pytorch(offload, medium, 
     planned = offload("plan", medium, *options, *SPEEDS, "--json").json()
     model, tokens = transformers.LlamaForCausalLM.from_pretrained(medium).train(), torch.zeros(4, 64).long()
     if checkpointing:
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     for weight in model.parameters():
         weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
     with torch.profiler.profile(profile_memory=True, with_flops=True) as profile:
