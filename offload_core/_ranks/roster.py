@@ -14,7 +14,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from offload_core import _torch_private
-from offload_core._errors import ConfigError, UnsupportedError
+from offload_core._errors import ConfigError
 from offload_core._ranks.member import Member
 from offload_core._ranks.partition import Site, partition_of
 from offload_core._ranks.spreading import Spreader
@@ -102,13 +102,6 @@ class Roster:
 
     def _on_new_submodule(self, parent: nn.Module, _name: str, child: nn.Module | None) -> None:
         self._checked.clear()
-        is_wrapped = isinstance(parent, nn.parallel.DistributedDataParallel)
-        if child is not None and is_wrapped and any(self.find(weight) for weight in child.parameters()):
-            raise UnsupportedError(
-                "DistributedDataParallel, which a multi-process Trainer uses too, cannot wrap a model that an "
-                "engine shares between the ranks. Use the model as it is, in an ordinary loop: the engine "
-                "averages its gradients."
-            )
 
     def _check_alike(self, module: nn.Module) -> None:
         own = [

@@ -10,12 +10,11 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 import offload_core
 from aio_kernels._faults import Faults, inject
-from offload_core import ConfigError, DistributedError, StorageError, UnsupportedError
+from offload_core import ConfigError, DistributedError, StorageError
 from offload_core._ranks import agenda, stepping, transfers
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
@@ -194,23 +193,6 @@ def test_an_exception_on_one_rank_ends_the_others(rank):
         if rank.number == 1:
             raise KeyError("no such batch")
         train(model, adamw(model.parameters()), [rank.number])
-
-
-@on_ranks(2)
-def test_distributed_data_parallel_is_refused_with_the_alternative(rank):
-    with rank.engine() as engine, pytest.raises(UnsupportedError, match="ordinary loop"):
-        nn.parallel.DistributedDataParallel(engine.offload(odd_mlp()))
-
-
-@on_ranks(2)
-def test_a_multi_process_trainer_is_refused_with_the_alternative(rank):
-    number, count = str(rank.number), str(rank.count)
-    os.environ.update(RANK=number, LOCAL_RANK=number, WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    arguments = transformers.TrainingArguments(rank.folder / "out", use_cpu=True, max_steps=1, report_to=[])
-    rows = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 16
-    with rank.engine() as engine, pytest.raises(UnsupportedError, match=r"Trainer.*ordinary loop"):
-        transformers.Trainer(engine.offload(transformer()), arguments, train_dataset=rows).train()
 
 
 @on_ranks(2)
