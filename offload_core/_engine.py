@@ -25,14 +25,13 @@ from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
-from offload_core._ranks.checkpoints import Ranks
+from offload_core._ranks.data_parallel import DataParallel
 from offload_core._ranks.process_group import (
     has_other_ranks,
     local_ranks,
     refuse_late_process_group,
     start_if_launched,
 )
-from offload_core._ranks.team import Team
 from offload_core._settings import MIN_BUDGET_BYTES, MIN_PAGED_BYTES, check_io, parse_budget
 from offload_core._sizes import parse_size
 from offload_core._storage.swap import SwapSpace
@@ -106,18 +105,18 @@ class Engine:
             io={} if io is None else check_io(io, "io"),
         )
         folders = swap_folders(nvme_path)
-        self._team: Team | None = None
+        self._team: DataParallel | None = None
         try:
             if distributed and has_other_ranks():
-                self._team = Team(
-                    self._accelerator, folders, settings, partitions_weights=bool(partition_weights)
+                self._team = DataParallel(
+                    self._accelerator, folders, settings, shards_weights=bool(partition_weights)
                 )
                 self._pager = self._team.pager
             else:
                 self._pager = Pager(self._accelerator, SwapSpace(folders), settings)
         except OSError as error:  # such as an I/O engine that the kernel refuses
             raise ConfigError(f"Cannot start an engine. {error.strerror or error}.") from error
-        self._crew = Crew() if self._team is None else Ranks(self._team.site)
+        self._crew = self._team or Crew()
         lacks_group = distributed and self._team is None
         self._stop_watching = watch_optimizers(
             self._pager, refuse_late_process_group if lacks_group else None
@@ -136,7 +135,7 @@ class Engine:
         if self._team is None:
             offload_module(self._pager, module)
         else:
-            self._team.roster.offload(module)
+            self._team.registry.offload(module)
         page_kv_caches(self._pager, module)
         return module
 
@@ -161,7 +160,7 @@ class Engine:
         What transformers loads inside the block is streamed from its files, as by `from_pretrained`.
         """
         self._pager.check_usable()
-        on_birth = self._team.roster.on_birth if self._team else None
+        on_birth = self._team.registry.on_birth if self._team else None
         with paging_at_birth(self._pager, on_birth) as roots, streaming(self._pager):
             yield
         for module in roots():

@@ -329,3 +329,5 @@ def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], bool]) -> N
 # The public functional form adds one to the step on each call, and a weight takes many calls.
 fused_adamw: Callable[..., None] = torch._fused_adamw_
 fused_adam: Callable[..., None] = torch._fused_adam_
+# One launch for many small copies.
+foreach_copy: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_copy_

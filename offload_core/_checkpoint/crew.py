@@ -17,7 +17,7 @@ class _Failure(NamedTuple):
 
 
 class Crew:
-    """A process on its own. `_ranks/checkpoints.py` has the subclass for several."""
+    """A process on its own. `_ranks/data_parallel.py` has the subclass for several."""
 
     rank, size = 0, 1
 

@@ -15,7 +15,7 @@ from offload_core._paging.device import DeviceCache, buffers_of
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
 from offload_core._paging.link import Link
-from offload_core._paging.order import Order, Pass, Use, lane
+from offload_core._paging.order import Order, Pass, Use
 from offload_core._paging.prefetch import ReadAhead, UploadAhead
 from offload_core._sizes import MIB, format_size
 
@@ -48,7 +48,7 @@ class Caches:
             link = Link(accelerator, self.stats)
             self.device = DeviceCache(link, device_bytes, self.host, self.order, self.stats)
             self._upload_ahead = UploadAhead(self.order, self.blocks, self.device)
-        self._read_aheads = [self._new_read_ahead()]  # by lane
+        self._reads = ReadAhead(self.order, self.blocks, self.host, has_device=self.device is not None)
         self._accelerator = accelerator
         self._exceeded_budgets: set[str] = set()
         self._may_be_dirty = False  # a hint, which spares inference the search for pages to save
@@ -56,14 +56,14 @@ class Caches:
         self._in_place_bytes = self._largest_bytes = self._activation_bytes = 0
         self.expected_bytes = 0  # the most that the swap space could be asked to hold
         # Gradients come and go, so the device counts as short until a whole step has fitted.
-        self._most_paged_bytes = self._most_paged_bytes_of_step = 0
+        self.most_paged_bytes = self._most_paged_bytes_of_step = 0
 
     @property
     def is_short(self) -> bool:
         """Whether the cache that ops run in is too small for everything. Until it is, there is nothing to plan."""
         if self.device is None:
             return self.stats.paged_bytes > self.host.arena.capacity
-        return self._most_paged_bytes > self.device.capacity
+        return self.most_paged_bytes > self.device.capacity
 
     @property
     def tensor_bytes(self) -> int:
@@ -84,7 +84,7 @@ class Caches:
             self._in_place[block] = block.frame_bytes
             self._in_place_bytes += block.frame_bytes
         self._activation_bytes += block.frame_bytes * (block.kind is Kind.ACTIVATIONS)
-        self._most_paged_bytes = max(self._most_paged_bytes, self.tensor_bytes)
+        self.most_paged_bytes = max(self.most_paged_bytes, self.tensor_bytes)
         self._most_paged_bytes_of_step = max(self._most_paged_bytes_of_step, self.tensor_bytes)
 
     def reserve_swap(self, blocks: Iterable[Block], coming: Sequence[int] = ()) -> None:
@@ -256,19 +256,17 @@ class Caches:
             self.disk.finish_transfers()
 
     def begin_pass(self, label: Pass) -> None:
-        for read_ahead in self._read_aheads:
-            read_ahead.only_reads = label.is_inference and self.device is None
+        self._reads.only_reads = label.is_inference and self.device is None
         self._cross("begin", label)
 
     def end_pass(self, label: Pass) -> None:
         """On a device, prefetch goes on for the pass that is expected next. No disk request stays in flight."""
         if label.kind == "step" or label.is_inference:
-            self._most_paged_bytes = self._most_paged_bytes_of_step
+            self.most_paged_bytes = self._most_paged_bytes_of_step
             self._most_paged_bytes_of_step = self.tensor_bytes
         self._may_be_dirty = self._may_be_dirty and (not label.is_inference or self.host.has_dirty_pages())
         self._cross("end", label)
-        for read_ahead in self._read_aheads:
-            read_ahead.only_reads = False
+        self._reads.only_reads = False
         if self.device is None:
             self._stop_prefetchers()
         self.disk.finish_transfers()
@@ -298,9 +296,6 @@ class Caches:
         self.host.empty()
         self.disk.close()
 
-    def _new_read_ahead(self) -> ReadAhead:
-        return ReadAhead(self.order, self.blocks, self.host, has_device=self.device is not None)
-
     def _record(self, label: Hashable, spans: Sequence[Span]) -> Use | None:
         """Small tensors that stay on the device are no part of the order."""
         planned = []
@@ -310,8 +305,6 @@ class Caches:
                 planned.append(span)
         if spans and not planned:
             return None
-        if lane.purpose is not None:
-            return self.order.record((lane.purpose, label), planned, is_side=True)
         use = self.order.record(label, planned)
         if self._upload_ahead is not None:
             self._upload_ahead.follow(use, planned)
@@ -324,13 +317,8 @@ class Caches:
         in_memory_bytes = host.arena.used_bytes if self.device is None else host.arena.capacity
         if use is None or (self.stats.paged_bytes <= in_memory_bytes and not host.prefetched):
             return None
-        is_side = lane.purpose is not None
-        if is_side and len(self._read_aheads) == 1:
-            main, side = self._read_aheads[0], self._new_read_ahead()
-            main.sibling, side.sibling = side, main
-            self._read_aheads.append(side)
-        self._read_aheads[is_side].follow(use, spans)
-        return self._read_aheads[is_side].fetch
+        self._reads.follow(use, spans)
+        return self._reads.fetch
 
     def _after_op(
         self, use: Use | None, spans: Sequence[Span], read_ahead: Callable[[], None] | None
@@ -352,7 +340,7 @@ class Caches:
                 read_ahead()
             if device.used_bytes > device.capacity:
                 device.make_room(0)
-            if use is not None and lane.purpose is None:
+            if use is not None:
                 device.link.join()  # memory is allocated on this thread's stream
                 self._upload_ahead.fetch()
                 device.clean_ahead()
@@ -362,25 +350,18 @@ class Caches:
     def _cross(self, edge: str, label: Pass) -> None:
         if self.device is not None and not (self.is_short or self.host.is_oversubscribed):
             return
-        uses = [
-            self.order.record((edge, label, number), is_boundary=True, is_side=bool(number))
-            for number in range(len(self._read_aheads))
-        ]
+        use = self.order.record((edge, label), is_boundary=True)
         if edge == "end" and label.kind != "forward":
-            self.order.is_first_batch = label.kind == "step"
-            for use in uses:
-                use.is_first_batch_after = self.order.is_first_batch
-        for use, read_ahead in zip(uses, self._read_aheads, strict=True):
-            read_ahead.follow(use)
-            if self.device is not None or edge == "begin":
-                read_ahead.fetch()
+            use.is_first_batch_after = self.order.is_first_batch = label.kind == "step"
+        self._reads.follow(use)
+        if self.device is not None or edge == "begin":
+            self._reads.fetch()
         if self._upload_ahead is not None:
-            self._upload_ahead.follow(uses[0])
-            self._after_op(uses[0], (), None)
+            self._upload_ahead.follow(use)
+            self._after_op(use, (), None)
 
     def _stop_prefetchers(self) -> None:
-        for read_ahead in self._read_aheads:
-            read_ahead.follow(None)
+        self._reads.follow(None)
         if self._upload_ahead is not None:
             self._upload_ahead.follow(None)
 

@@ -55,6 +55,8 @@ class Guard:
                 raise
             finally:
                 self.is_busy = False
+                if self.peers is not None and self._caches.device is not None:
+                    self._caches.device.link.mark_end_of_work()
                 if self._loans.may_be_mapped:
                     self._loans.quiet_for_mappings()
 

@@ -22,12 +22,13 @@ class Link:
         self._stats = stats
         self._uploads = accelerator.new_stream()
         self._downloads = accelerator.new_stream()
+        self._last_work: Event | None = None
         # Each copy, with the traffic up to its end.
         self._recent: deque[tuple[Event, int]] = deque(maxlen=1024)
 
     def join(self) -> None:
         """Compute on this thread's stream from now on. Paged ops on several streams take turns."""
-        stream = self._accelerator.current_stream()
+        stream, last_work, self._last_work = self._accelerator.current_stream(), self._last_work, None
         if stream is self.compute:
             return
         if self._accelerator.device != self.device:
@@ -35,8 +36,12 @@ class Link:
                 f"This engine computes on {self.device}, but this thread's current device is "
                 f"{self._accelerator.device}. Select {self.device} in each thread that uses the model."
             )
-        stream.wait(self.compute.record())
+        stream.wait(last_work or self.compute.record())
         self.compute = stream
+
+    def mark_end_of_work(self) -> None:
+        """The next stream to join waits only for what is queued now, and not for the program's collectives."""
+        self._last_work = self._last_work or self.compute.record()
 
     def begin_uploads(self) -> None:
         """Fresh device memory may have been freed by an op that is still running."""

@@ -8,10 +8,8 @@ the gradients that later batches add to.
 
 from __future__ import annotations
 
-import contextlib
 import operator
-import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from offload_core._paging.block import Access, Page, Span
@@ -24,23 +22,6 @@ _MAX_DETOUR_USES = 64
 _MAX_USES = 1 << 17
 _NEVER_READ_GAP = 1 << 40
 _PLACE = operator.attrgetter("block.key", "start", "stop", "on_device")
-
-
-class _Lane(threading.local):
-    purpose: Hashable = None
-
-
-lane = _Lane()
-
-
-@contextlib.contextmanager
-def in_side_lane(purpose: Hashable) -> Iterator[None]:
-    """For a thread that works beside the program: in one order, their uses would interleave at random."""
-    lane.purpose = ("side", purpose)
-    try:
-        yield
-    finally:
-        lane.purpose = None
 
 
 class Pass(NamedTuple):
@@ -110,11 +91,9 @@ class Order:
         self.tick = 0
         self.is_first_batch = True  # until a backward pass ends, and again after an optimizer step
         self._uses: dict[Hashable, Use] = {}
-        self._previous: dict[bool, Use] = {}  # by lane
+        self._previous: Use | None = None
 
-    def record(
-        self, label: Hashable, spans: Sequence[Span] = (), *, is_boundary: bool = False, is_side: bool = False
-    ) -> Use:
+    def record(self, label: Hashable, spans: Sequence[Span] = (), *, is_boundary: bool = False) -> Use:
         """Note a use, and learn how long it was since its bytes were last needed."""
         identity = (label, *map(_PLACE, spans))
         use = self._uses.get(identity)
@@ -123,9 +102,9 @@ class Order:
                 self._prune()
             use = self._uses[identity] = Use(spans, is_boundary)
         self.tick = use.tick = now = self.tick + 1
-        if (previous := self._previous.get(is_side)) is not None:
-            self._note_successor(previous, use)
-        self._previous[is_side] = use
+        if self._previous is not None:
+            self._note_successor(self._previous, use)
+        self._previous = use
         for span in spans:
             block = span.block
             # On a device, an update makes a weight anew, so keeping the old one until then saves nothing.

@@ -83,6 +83,7 @@ class Pager:
         self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
         self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self._serials = itertools.count()
+        self._reading_stream: torch.Stream | None = None
         self._tear_down = weakref.finalize(
             self, _tear_down, self.loans, self.caches, self.passes.core_claim, self.heap
         )
@@ -101,6 +102,12 @@ class Pager:
     @property
     def uses_disk(self) -> bool:
         return self.caches.host.is_oversubscribed
+
+    @property
+    def spare_bytes(self) -> int:
+        """What the cache that ops run in has no use for. Borrowed RAM does not count, since it may be needed."""
+        capacity = self.settings.host_bytes if self.device_cache is None else self.device_cache.capacity
+        return max(capacity - max(self.caches.most_paged_bytes, self.caches.stats.paged_bytes), 0)
 
     def check_usable(self) -> None:
         self.guard.check_usable()
@@ -149,19 +156,13 @@ class Pager:
             self._admit(handle.block)
             return handle
 
-    def new_absent_block(self, nbytes: int, shape: Sequence[int], itemsize: int, pending: Pending) -> Handle:
+    def new_absent_block(
+        self, nbytes: int, shape: Sequence[int], itemsize: int, pending: Pending | None
+    ) -> Handle:
         """A block that counts for nothing until it is admitted, such as a gradient that refuses to be used."""
         with self._exclusive():
             handle = self._new_handle(nbytes, shape, itemsize, Kind.GRADIENTS, None, None)
             handle.pending = pending
-            return handle
-
-    def new_remote_block(
-        self, nbytes: int, shape: Sequence[int], itemsize: int, kind: Kind, remote: Remote
-    ) -> Handle:
-        with self._exclusive():
-            handle = self._new_handle(nbytes, shape, itemsize, kind, None, None)
-            handle.block.remote = remote
             return handle
 
     def give_away(self, handle: Handle, remote: Remote) -> None:
@@ -258,6 +259,18 @@ class Pager:
             for start, memory in pieces:
                 memory.copy_(Window(storage, 0).bytes(start, start + memory.numel()))
 
+    def read_newest(self, handle: Handle, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Like `read`, for another thread, while the program's stream may be waiting for the very reader."""
+        with self.guard.lock, contextlib.ExitStack() as stack:
+            if self.device_cache is not None:
+                self._reading_stream = self._reading_stream or torch.Stream(self.device)
+                stack.enter_context(self._reading_stream)
+                self.device_cache.link.join()
+            work = handle.pending  # its operands must outlast this stream's use of them
+            handle.bring_up_to_date()
+            self.read(handle.block, pieces)
+            del work
+
     def zero(self, block: Block) -> None:
         with self._exclusive():
             if (storage := self.loans.storage(block, Access.OVERWRITE)) is None:
@@ -318,7 +331,7 @@ class Pager:
 
     def offload(self, kinds: Collection[Kind], *, from_host: bool) -> None:
         """Give back the memory that these kinds of block hold, and remember what it held."""
-        self.passes.settle_peers()
+        self.passes.settle_peers(release=True)
         self.finish_pending()
         with self._exclusive():
             self._parking.park(kinds, from_host=from_host)

@@ -40,7 +40,7 @@ class Passes:
         """A forward pass or an optimizer step begins."""
         self._timeline.begin_pass(label)
         if self._guard.peers is not None:
-            self._guard.peers.begin_pass(label)
+            self._guard.peers.begin_pass()
         with self._guard.exclusive():
             self._loans.collect(brief_holds=True)
             if self._budget is not None and label.kind == "forward":
@@ -63,9 +63,9 @@ class Passes:
             self._caches.end_pass(label)
         self._timeline.end_pass(label)
 
-    def settle_peers(self) -> None:
+    def settle_peers(self, *, release: bool = False) -> None:
         if self._guard.peers is not None:
-            self._guard.peers.settle()
+            self._guard.peers.settle(release=release)
 
     def check_whole(self) -> None:
         if any(has_changed_anything() for has_changed_anything in self.open_steps.values()):

@@ -89,7 +89,6 @@ class ReadAhead(_Prefetcher):
         self._max_bytes = _MAX_READ_BYTES * (1 + has_device)
         # Set for inference on the host, whose reads seldom wait behind a write, and never for an upload.
         self.only_reads = False
-        self.sibling: ReadAhead | None = None  # it follows another lane, through the same cache
 
     def follow(self, use: Use | None, spans: Sequence[Span] = ()) -> None:
         """Move the plan on to what follows `use`, and give up what it left behind."""
@@ -113,9 +112,7 @@ class ReadAhead(_Prefetcher):
             self._started += 1
 
     def _discard_unwanted(self, current: Sequence[Span]) -> None:
-        wanted = list(current)
-        for each in [self] if self.sibling is None else [self, self.sibling]:
-            wanted += [span for index in range(len(each._plan)) for span in each._spans(index)]
+        wanted = [*current, *(span for index in range(len(self._plan)) for span in self._spans(index))]
         wanted_pages = {page for span in wanted for page in span.pages}
         # Last first: those are the likeliest to be still queued, where they can be cancelled.
         for page in [page for page in reversed(self._host.prefetched) if page not in wanted_pages]:

@@ -34,11 +34,11 @@ class Remote(ABC):
 
 class Peers(ABC):
     @abstractmethod
-    def begin_pass(self, label: Hashable) -> None: ...
+    def begin_pass(self) -> None: ...
 
     @abstractmethod
-    def settle(self) -> None:
-        """Cancel or finish what was fetched ahead. Never raises."""
+    def settle(self, *, release: bool = False) -> None:
+        """Finish what was fetched ahead and, with `release`, free all that was fetched. Never raises."""
 
     @abstractmethod
     def fail(self, reason: str) -> None:

@@ -1,11 +1,5 @@
-"""Partitioning across the ranks of a process group. docs/distributed.md explains the protocol."""
+"""Data parallelism with sharded state. docs/distributed.md says how the parts fit."""
 
-from torch import nn
-
-from offload_core._ranks.roster import is_member_anywhere as is_data_parallel
+from offload_core._ranks.param import is_data_parallel, set_requires_gradient_sync
 
 __all__ = ["is_data_parallel", "set_requires_gradient_sync"]
-
-
-def set_requires_gradient_sync(module: nn.Module, requires: bool) -> None:
-    """Every backward pass is averaged, which gives the same sum as averaging only the last."""

@@ -1,109 +1,108 @@
-"""This rank's share of each partitioned tensor, by a name that all ranks use for it."""
+"""This rank's share of each sharded tensor, by a name that all ranks use for it."""
 
 import dataclasses
-import math
+import weakref
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from offload_core._errors import DistributedError
+from offload_core._paging.block import Window
+from offload_core._tensor.layout import CPU, first_byte
+from offload_core._tensor.paged import PagedTensor
 
 
-@dataclasses.dataclass(frozen=True)
-class Division:
-    """Rank r has the r-th run of `length` elements, in memory order. The last run may be shorter."""
+class Piece(NamedTuple):
+    """Bytes of a sharded tensor, as it is after so many changes."""
 
-    numel: int
-    ranks: int
+    name: Hashable
+    version: int
+    start: int
+    stop: int
 
-    @property
-    def length(self) -> int:
-        return -(-self.numel // self.ranks)
 
-    def share(self, rank: int) -> slice:
-        return slice(rank * self.length, min((rank + 1) * self.length, self.numel))
+@dataclasses.dataclass(eq=False)
+class Bucket:
+    """Parameters, by number, that are gathered and reduced together."""
 
-    def overlap(self, rank: int, start: int, stop: int, itemsize: int) -> range:
-        """Which of the bytes `[start, stop)` the rank has."""
-        share = self.share(rank)
-        return range(max(start, share.start * itemsize), min(stop, share.stop * itemsize))
+    numbers: list[int] = dataclasses.field(default_factory=list)
+    shards: weakref.WeakValueDictionary[int, "Shard"] = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    nbytes: int = 0
+
+
+def share_of(numel: int, rank: int, ranks: int) -> slice:
+    """Rank r has the r-th run of a tensor's elements, in memory order. The last run may be shorter."""
+    length = -(-numel // ranks)
+    return slice(rank * length, min((rank + 1) * length, numel))
 
 
 class Shard:
-    def __init__(self, name: str, division: Division, rank: int, dtype: torch.dtype) -> None:
-        self.name, self.division, self.dtype = name, division, dtype
-        self.share = division.share(rank)
-        self.values: torch.Tensor | None = None  # flat and on the host; a gradient has none until it arrives
-        self.version = 0  # goes up before each change, on every rank
-        self.known_norm: float | None = None
+    def __init__(self, name: Hashable, title: str, like: torch.Tensor, rank: int, ranks: int) -> None:
+        self.name, self.title = name, title  # a title is for messages, and can change
+        self.dtype, self.nbytes = like.dtype, like.nbytes  # of the whole tensor
+        self.share, self.length = share_of(like.numel(), rank, ranks), share_of(like.numel(), 0, ranks).stop
+        self.local: torch.Tensor | None = None  # flat; a gradient has none until it arrives
+        self.version = 0  # goes up with each change, on every rank
+        self.bucket: Bucket | None = None
+        self.is_in_use = True  # or it is not worth sending along with others
+        self.gathered: tuple[range, Window] | None = None
 
-    @property
-    def nbytes(self) -> int:
-        """Of the whole tensor."""
-        return self.division.numel * self.dtype.itemsize
+    def piece(self, start: int = 0, stop: int | None = None) -> Piece:
+        return Piece(self.name, self.version, start, stop or self.nbytes)
+
+    def overlap(self, rank: int, start: int, stop: int) -> range:
+        """Which of the bytes `[start, stop)` that rank has."""
+        share_bytes = self.length * self.dtype.itemsize
+        return range(max(start, rank * share_bytes), min(stop, (rank + 1) * share_bytes))
+
+    def values(self) -> torch.Tensor:
+        assert self.local is not None
+        return self.local
 
     def bytes(self, part: range) -> torch.Tensor:
-        """A view, given as bytes of the whole tensor."""
-        assert self.values is not None
+        """A view of the share, given as bytes of the whole tensor."""
         first = self.share.start * self.dtype.itemsize
-        return self.values.view(torch.uint8)[part.start - first : part.stop - first]
+        return self.values().view(torch.uint8)[part.start - first : part.stop - first]
 
-    def norm(self, order: float) -> float:
-        if order == 2 and self.known_norm is not None:
-            return self.known_norm
-        assert self.values is not None
-        return norm_of(self.values, order)
+    def read_local(self, parts: Sequence[range]) -> torch.Tensor:
+        """A copy on the host, for any thread. It goes around the caches."""
+        memory = torch.empty(sum(map(len, parts)), dtype=torch.uint8, device=CPU)
+        if isinstance(local := self.local, PagedTensor):
+            handle, shift = local._handle, first_byte(local) - self.share.start * local.itemsize
+            pieces = zip(parts, memory.split(list(map(len, parts))), strict=True)
+            handle.pager.read_newest(handle, [(part.start + shift, place) for part, place in pieces if part])
+            return memory
+        raise DistributedError(f"{self.title} has not been averaged yet")
 
-
-def norm_of(values: torch.Tensor, order: float) -> float:
-    return float(
-        torch.linalg.vector_norm(values, order, dtype=torch.float32 if values.itemsize < 4 else None)
-    )
-
-
-def join_norms(norms: list[float], order: float) -> float:
-    if order == 0:
-        return math.fsum(norms)
-    return float(torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64, device="cpu"), order))
+    def note_change(self) -> None:
+        self.version += 1
+        self.gathered = None
 
 
-class Shards:
+class Shards(dict[Hashable, Shard]):
     """A shard stays until every rank has dropped its tensor, because one of them may yet read it."""
 
     def __init__(self, ranks: int) -> None:
+        self.dropped: deque[Hashable] = deque()  # here, since the ranks last compared these
         self._ranks = ranks
-        self._by_name: dict[str, Shard] = {}
-        self._unreported: deque[str] = deque()
-        self._drops: Counter[str] = Counter()
+        self._drops: Counter[Hashable] = Counter()
 
-    def add(self, shard: Shard) -> None:
-        self._by_name[shard.name] = shard
-
-    def find(self, name: str) -> Shard | None:
-        return self._by_name.get(name)
-
-    def check(self, name: str, version: int) -> Shard:
-        shard = self._by_name.get(name)
-        if shard is None or shard.values is None or shard.version != version:
-            raise DistributedError("it does not have that tensor, or has changed it more or fewer times")
+    def of(self, piece: Piece) -> Shard:
+        shard = self.get(piece.name)
+        if shard is None or shard.version != piece.version:
+            title = "a tensor" if shard is None else shard.title
+            raise DistributedError(f"another rank asks for {title}, and has changed it more or fewer times")
         return shard
 
-    def drop(self, name: str, *, at_once: bool) -> None:
-        """Safe in a finalizer."""
-        self._unreported.append(name)
-        if at_once:
-            self._by_name.pop(name, None)
-
-    def take_unreported(self) -> list[str]:
-        return [self._unreported.popleft() for _ in range(len(self._unreported))]
-
-    def count_drops(self, names: Iterable[str]) -> None:
-        for name in names:
+    def count_drops(self, own: int, everyones: Iterable[Hashable]) -> None:
+        for _ in range(own):
+            self.dropped.popleft()
+        for name in everyones:
             self._drops[name] += 1
             if self._drops[name] == self._ranks:
                 del self._drops[name]
-                self._by_name.pop(name, None)
-
-    def clear(self) -> None:
-        self._by_name.clear()
+                self.pop(name, None)

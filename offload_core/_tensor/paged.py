@@ -354,18 +354,22 @@ def _page_gradient(parameter: torch.Tensor) -> None:
         parameter.grad = paged
     else:
         return
-    if has_norm and pager.norm_form is not None:
-        paged._handle.norm = _take_norm(gradient, pager.norm_form)
+    if has_norm:
+        note_norm(paged, gradient)
 
 
-def _take_norm(gradient: torch.Tensor, form: Hashable) -> tuple[Hashable, torch.Tensor]:
+def note_norm(gradient: PagedTensor, values: torch.Tensor) -> None:
     """By the very op that is expected to ask for it, since each adds up in its own order."""
-    is_foreach, dtype = cast(tuple[bool, torch.dtype | None], form)
-    if dtype is not None and torch.promote_types(gradient.dtype, dtype) != dtype:
+    handle = gradient._handle
+    if handle.pager.norm_form is None:
+        return
+    is_foreach, dtype = cast(tuple[bool, torch.dtype | None], handle.pager.norm_form)
+    if dtype is not None and torch.promote_types(values.dtype, dtype) != dtype:
         dtype = None
     if is_foreach:
-        return (True, dtype), torch.ops.aten._foreach_norm.Scalar([gradient], 2, dtype)[0]
-    return (False, dtype), torch.linalg.vector_norm(gradient, dtype=dtype)
+        handle.norm = (True, dtype), torch.ops.aten._foreach_norm.Scalar([values], 2, dtype)[0]
+    else:
+        handle.norm = (False, dtype), torch.linalg.vector_norm(values, dtype=dtype)
 
 
 def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:

@@ -26,7 +26,7 @@ class Sharing(ABC):
 
     @abstractmethod
     def own_part(self, tensor: torch.Tensor, *, changes: bool = False) -> torch.Tensor:
-        """This rank's share, flat and on the host, of a tensor that is laid out like the weight."""
+        """This rank's share, flat, of a tensor that is laid out like the weight."""
 
 
 def split_of(weight: torch.Tensor) -> Sharing | None:

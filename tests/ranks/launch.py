@@ -7,6 +7,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import offload_core
-from offload_core._ranks import agenda
+from offload_core._ranks import rendezvous, schedule
 from tests.core.support import poison_frames
 
 DEADLINE_SECONDS = 120
@@ -72,8 +73,8 @@ def on_ranks(*counts):
     return decorate
 
 
-def launch(count, folder, body, **arguments):
-    """Returns what each rank returned, or None for one that killed itself."""
+def launch(count, folder, body, *, killed=(), **arguments):
+    """Returns what each rank returned, or None for the ranks in `killed`, which must have killed themselves."""
     with tempfile.TemporaryDirectory() as scratch:
         job = (body.__module__, body.__name__, arguments, Path(scratch))
         ranks = [_processes.Process(target=_run, args=(Rank(n, count, folder), *job)) for n in range(count)]
@@ -88,7 +89,8 @@ def launch(count, folder, body, **arguments):
             for process in ranks:
                 process.kill()
         errors = "\n".join(path.read_text() for path in sorted(Path(scratch).glob("*.error")))
-        assert not errors and set(codes) <= {0, -9}, f"Exit codes, with None for a hang: {codes}\n{errors}"
+        expected = [-signal.SIGKILL if number in killed else 0 for number in range(count)]
+        assert not errors and codes == expected, f"Exit codes, with None for a hang: {codes}\n{errors}"
         results = [Path(scratch, f"{number}.result") for number in range(count)]
         return [torch.load(path, weights_only=False) if path.exists() else None for path in results]
 
@@ -97,7 +99,7 @@ def _run(rank, module, name, arguments, scratch):
     try:
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        agenda.STUCK_SECONDS, agenda.PATIENCE_SECONDS = 1.5, 1.0
+        schedule.STUCK_SECONDS, rendezvous.PATIENCE_SECONDS = 1.5, 1.0
         poison_frames()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group(

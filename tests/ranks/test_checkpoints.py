@@ -173,6 +173,6 @@ def save_while_one_rank_is_killed(rank, victim):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_kill_leaves_the_old_checkpoint_and_the_next_save_clears_up(tmp_path, victim):
-    saved = launch(2, tmp_path, save_while_one_rank_is_killed, victim=victim)[1 - victim]
+    saved = launch(2, tmp_path, save_while_one_rank_is_killed, killed=[victim], victim=victim)[1 - victim]
     assert_same(load_step_and_save(Rank(0, 1, tmp_path), loads=True)[1], saved)
     assert len(os.listdir(tmp_path / "c")) == 4

@@ -15,7 +15,7 @@ from torch import nn
 import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core import ConfigError, DistributedError, StorageError
-from offload_core._ranks import agenda, stepping, transfers
+from offload_core._ranks import collectives, rendezvous, schedule, step
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
 from tests.ranks.launch import launch, on_ranks
@@ -61,7 +61,7 @@ def test_generation_of_different_lengths(rank, partition_weights):
 def test_a_slow_rank_is_waited_for(rank):
     def loss_of(model, step, number):
         if is_paged(model[0][0].weight) and number == 1:
-            time.sleep(agenda.STUCK_SECONDS + 1)
+            time.sleep(schedule.STUCK_SECONDS + 1)
         return squared_error(model, step, number)
 
     with rank.engine() as engine:
@@ -86,10 +86,10 @@ def test_small_weights_that_came_to_differ_take_rank_0s_values_at_the_next_step(
     with rank.engine() as engine:
         model = engine.offload(odd_mlp(1))
         model[0][0].bias.data.fill_(rank.number)
-        with mock.patch.object(stepping.logger, "warning") as warning:
+        with mock.patch.object(step.logger, "warning") as warning:
             train(model, torch.optim.SGD(model.parameters(), lr=0), [rank.number])
         assert_same(model[0][0].bias, torch.zeros(WIDTH))
-        assert warning.call_count == 1 and "'0.0.bias'" in warning.call_args.args
+        assert [call.args[-1] for call in warning.call_args_list] == ["'0.0.bias'"] * rank.number
 
 
 @on_ranks(2)
@@ -108,7 +108,7 @@ def test_save_pretrained_on_one_rank_after_the_group_is_destroyed(rank):
 def test_a_closing_rank_serves_for_longer_than_the_timeout(rank):
     with rank.engine() as engine:
         reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(1))
-        engine._team.site.courier._timeout_seconds = 3
+        engine._team._context.collectives.timeout_seconds = 3
         dist.barrier()
         for row in range(8 * (rank.number == 0)):
             time.sleep(0.5)
@@ -169,7 +169,7 @@ def train_until_the_last_rank_is_killed(rank):
 
 
 def test_a_dead_rank_ends_the_others(tmp_path):
-    assert launch(3, tmp_path, train_until_the_last_rank_is_killed) == ["told", "told", None]
+    assert launch(3, tmp_path, train_until_the_last_rank_is_killed, killed=[2]) == ["told", "told", None]
 
 
 @on_ranks(2)
@@ -216,17 +216,16 @@ def test_an_engine_may_work_alone(rank):
 
 
 @on_ranks(2)
-def test_ranks_fall_back_into_step_after_a_read_of_one_alone(rank):
-    agenda.PATIENCE_SECONDS = 60  # or a busy machine would part them
+def test_a_rank_takes_part_in_the_gathers_that_it_skips(rank):
+    rendezvous.PATIENCE_SECONDS = 60  # or a busy machine would part them
     with rank.engine() as engine, torch.no_grad():
         reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(12))
         extra, x = engine.offload(odd_mlp(1)), torch.randn(5, WIDTH)
-        with mock.patch.object(transfers, "_stage", wraps=transfers._stage) as stage:
+        with mock.patch.object(collectives.Collectives, "host_all_to_all") as serve:
             if rank.number == 0:
                 extra(x)
             assert_same(model(x), reference(x))
-        # The extra weight, and the first of the model for each rank.
-        assert sum(not call.kwargs["is_joint"] for call in stage.call_args_list) == 3
+        assert not serve.called
 
 
 @on_ranks(2)

@@ -1,0 +1,174 @@
+"""The package's face: one engine's part in a process group, as the pager and a checkpoint see it."""
+
+import atexit
+import contextlib
+import dataclasses
+import functools
+import os
+import socket
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from accelerators import Accelerator
+from offload_core._checkpoint.crew import Crew
+from offload_core._errors import ConfigError, DistributedError, OffloadError, UnsupportedError
+from offload_core._paging.pager import Pager
+from offload_core._paging.remote import Peers
+from offload_core._paging.settings import Settings
+from offload_core._paging.stats import Stats
+from offload_core._ranks import ops
+from offload_core._ranks.all_gather import AllGather
+from offload_core._ranks.collectives import Collectives
+from offload_core._ranks.process_group import local_ranks
+from offload_core._ranks.reduce import Reducer
+from offload_core._ranks.registry import Registry
+from offload_core._ranks.rendezvous import Rendezvous
+from offload_core._ranks.shard import share_of
+from offload_core._ranks.step import Steps
+from offload_core._ranks.storage import Context, storage_of
+from offload_core._settings import MIN_BUDGET_BYTES
+from offload_core._sizes import round_up
+from offload_core._storage.swap import SwapSpace
+from offload_core._tensor.paged import PagedTensor, is_whole_block
+
+T = TypeVar("T")
+
+
+def divide_budget(nbytes: int, *, shards_weights: bool) -> tuple[int, int]:
+    """On the side that computes: bytes for the cache, and for weights and gradients in transit."""
+    transit_bytes = nbytes // (2 if shards_weights else 4)
+    return round_up(nbytes - transit_bytes, MIN_BUDGET_BYTES), transit_bytes
+
+
+class DataParallel(Peers, Crew):
+    def __init__(
+        self, accelerator: Accelerator, folders: Sequence[Path], settings: Settings, *, shards_weights: bool
+    ) -> None:
+        collectives = Collectives(accelerator)
+        try:
+            settings, swap = _agree(collectives, folders, settings, shards_weights)
+            budget: Any = "host_bytes" if accelerator.device.type == "cpu" else "device_bytes"
+            cache_bytes, transit_bytes = divide_budget(
+                getattr(settings, budget), shards_weights=shards_weights
+            )
+            self.pager = Pager(accelerator, swap, dataclasses.replace(settings, **{budget: cache_bytes}))  # type: ignore[arg-type]
+        except BaseException:
+            collectives.close(on_device=True)
+            raise
+        self.rank, self.size, self._process = collectives.rank, collectives.size, os.getpid()
+        self._meeting = meeting = Rendezvous(collectives, self.pager)
+        self._all_gather = AllGather(meeting, self.pager, transit_bytes)
+        self._context = context = Context(self.pager, collectives, meeting, self._all_gather, ops.dispatch)
+        meeting.joiners["norms"] = functools.partial(ops.gather_norms, context)
+        self._reducer = Reducer(context)
+        self.registry = Registry(context, self._reducer, shards_weights=shards_weights)
+        self._steps = Steps(context, self.registry, self._reducer)
+        self.pager.guard.peers = self
+        atexit.register(self._close_at_exit)
+
+    def begin_pass(self) -> None:
+        self._steps.end_abandoned_step()
+        self.settle()
+
+    def settle(self, *, release: bool = False) -> None:
+        self._context.whole_copies.clear()
+        with contextlib.suppress(OffloadError):  # the next collective raises it
+            self._meeting.catch_up()
+            self._all_gather.settle(release=release)
+
+    def fail(self, reason: str) -> None:
+        self._meeting.fail(reason)
+
+    def meet(self, activity: str, note: T) -> list[T]:
+        self._steps.end_abandoned_step()
+        return self._meeting.barrier(activity, activity, note)
+
+    def shares(self, numel: int) -> list[slice]:
+        return [share_of(numel, rank, self.size) for rank in range(self.size)]
+
+    @contextlib.contextmanager
+    def overwriting(self, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+        with self._meeting.writing(("load", len(tensors)), "load a checkpoint"):
+            yield [self._give_up_values(tensor) for tensor in tensors]
+
+    def add_to(self, stats: Stats) -> Stats:
+        collectives, all_gather = self._context.collectives, self._all_gather
+        own = dataclasses.replace(
+            all_gather.stats,
+            bytes_sent=collectives.bytes_sent,
+            bytes_received=collectives.bytes_received,
+            in_flight=(all_gather.in_flight is not None) + (self._reducer.in_flight is not None),
+            host_bytes=all_gather.kept_bytes * (self.pager.device.type == "cpu"),
+            device_bytes=all_gather.kept_bytes * (self.pager.device.type != "cpu"),
+            stall_seconds=self._meeting.stall_seconds,
+        )
+        totals: dict[str, Any] = {name: stats[name] + own[name] for name in stats}
+        return Stats(**totals)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self._process != os.getpid():
+            return
+        atexit.unregister(self._close_at_exit)
+        for hook in self._steps.hooks:
+            hook.remove()
+        self.registry.close()
+        if has_failed := error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self.fail(f"It has ended with {error!r}.")
+        self.settle(release=True)
+        self._meeting.close()
+        # After a failure, the device's group could wait for a collective that a dead rank never finishes.
+        self._context.collectives.close(on_device=not has_failed and self._meeting.has_closed_together)
+        self._meeting.shards.clear()
+
+    def _give_up_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        storage = storage_of(tensor)
+        assert storage is not None and isinstance(tensor, PagedTensor)
+        if storage.context is not self._context or not is_whole_block(tensor):
+            raise UnsupportedError(
+                f"A checkpoint cannot be loaded into part of {storage.title}, or by another engine than its own."
+            )
+        local = storage.values()
+        assert isinstance(local, PagedTensor)
+        local._handle.abandon_pending()
+        storage.note_change()
+        return local
+
+    def _close_at_exit(self) -> None:
+        self.close(getattr(sys, "last_value", None))
+
+
+def _agree(
+    collectives: Collectives, folders: Sequence[Path], settings: Settings, shards_weights: bool
+) -> tuple[Settings, SwapSpace]:
+    """The ranks must cut large tensors alike, so all take the smallest budgets."""
+    try:
+        swap = SwapSpace(folders)
+    except OffloadError as error:
+        collectives.host_all_gather_object(str(error))
+        raise
+    notes: list[Any] = collectives.host_all_gather_object((settings, shards_weights, socket.gethostname()))
+    for rank, note in enumerate(notes):
+        if isinstance(note, str):
+            raise DistributedError(f"Rank {rank} cannot make its engine: {note}")
+        if (note[0].min_paged_bytes, note[1]) != (settings.min_paged_bytes, shards_weights):
+            raise ConfigError(
+                "min_paged_bytes or partition_weights differs between the ranks. Give all the same."
+            )
+    # Not every launcher says how many ranks share a machine's memory.
+    sharers = max(max(Counter(machine for *_, machine in notes).values()) // local_ranks(), 1)
+    host_bytes = min(
+        round_up(each.host_bytes // sharers, MIN_BUDGET_BYTES) if each.spare_host_bytes else each.host_bytes
+        for each, *_ in notes
+    )
+    return dataclasses.replace(
+        settings,
+        host_bytes=host_bytes,
+        host_sharers=sharers * local_ranks(),
+        spare_host_bytes=settings.spare_host_bytes // settings.host_bytes * host_bytes,
+        device_bytes=min(each.device_bytes for each, *_ in notes),
+    ), swap

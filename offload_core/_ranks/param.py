@@ -1,0 +1,140 @@
+"""A parameter that the ranks train together."""
+
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from offload_core._errors import UnsupportedError
+from offload_core._paging.block import Kind
+from offload_core._ranks.shard import Bucket
+from offload_core._ranks.storage import Context, ShardedStorage, storage_of
+from offload_core._tensor.layout import have_same_layout, is_dense
+from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, wrap
+from offload_core._tensor.sharing import Sharing
+
+params = WeakIdKeyDictionary()  # by weight, of all open engines
+
+
+def is_data_parallel(weight: torch.Tensor) -> bool:
+    return weight in params
+
+
+def set_requires_gradient_sync(module: nn.Module, requires: bool) -> None:
+    """Without it, backward passes leave each rank its own whole gradients, if those fit half of its cache."""
+    own: list[Param] = [params[weight] for weight in module.parameters() if weight in params]
+    nbytes = sum(param.weight.nbytes for param in own if param.weight.requires_grad and param.is_split)
+    for param in own:
+        pager = param.context.pager
+        cache_bytes = pager.settings.host_bytes if pager.device.type == "cpu" else pager.settings.device_bytes
+        param.requires_sync = requires or 2 * nbytes > cache_bytes
+
+
+def can_shard(context: Context, tensor: torch.Tensor) -> bool:
+    """With fewer elements, the last rank's share could be empty."""
+    return (
+        tensor.numel() >= context.collectives.size**2
+        and (is_whole_block(tensor) if isinstance(tensor, PagedTensor) else is_dense(tensor))
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+class Param(Sharing):
+    def __init__(
+        self, context: Context, number: int, weight: torch.Tensor, title: str, bucket: Bucket
+    ) -> None:
+        self.context, self.number, self.title, self.bucket = context, number, title, bucket
+        self.requires_sync = True
+        self.averaged: weakref.ref[torch.Tensor] | None = None  # its plain gradient, as of the last averaging
+        self.is_accumulating = False  # between autograd's hooks before and after it adds to the gradient
+        self._weight = weakref.ref(weight)
+        self._made: Counter[str] = Counter()  # by role, because gradients come in any order
+        self._whole: PagedTensor | None = None
+
+    @property
+    def weight(self) -> torch.Tensor:
+        weight = self._weight()
+        assert weight is not None
+        return weight
+
+    @property
+    def is_split(self) -> bool:
+        weight = self.weight
+        if not (isinstance(weight, PagedTensor) and can_shard(self.context, weight)):
+            return False
+        return (storage := storage_of(weight)) is None or storage.dtype == weight.dtype
+
+    @property
+    def own_numel(self) -> int:
+        return -(-self.weight.numel() // self.context.collectives.size)
+
+    def new_storage(self, role: str, like: torch.Tensor) -> ShardedStorage:
+        self._made[role] += 1
+        name = role, self._made[role], self.number
+        return ShardedStorage(self.context, name, f"the {role} of {self.title}", like)
+
+    def join_bucket(self) -> None:
+        if (storage := storage_of(self.weight)) is not None:
+            storage.title, storage.bucket, self.bucket.shards[self.number] = self.title, self.bucket, storage
+
+    def new_state(self, name: str, dtype: torch.dtype) -> PagedTensor:
+        weight = self.weight
+        assert isinstance(weight, PagedTensor)
+        layout = torch.empty_like(meta_like(weight), dtype=dtype)
+        storage = self.new_storage(name, layout)
+        storage.new_local(Kind.OPTIMIZER, lineage=(name, "shard", self.number))
+        return storage.new_tensor(layout, Kind.OPTIMIZER)
+
+    def split_state(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            if not isinstance(value, torch.Tensor) or value.shape != self.weight.shape or value.is_sparse:
+                continue
+            if (storage := storage_of(value)) is None or not have_same_layout(value, self.weight):
+                state[name] = self.new_state(name, value.dtype)
+                self.own_part(state[name], changes=True).copy_(self.own_part(self.laid_like_weight(value)))
+            elif isinstance(storage.local, PagedTensor) and storage.local._handle.block.kind is Kind.OTHER:
+                storage.local._handle.block.kind, storage.title = (
+                    Kind.OPTIMIZER,
+                    f"the {name} of {self.title}",
+                )
+
+    def laid_like_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        if tensor.layout is torch.strided and have_same_layout(tensor, weight):
+            return tensor
+        copy = torch.empty_strided(weight.shape, weight.stride(), dtype=tensor.dtype, device=tensor.device)
+        return copy.copy_(tensor.to_dense())
+
+    def own_part(self, tensor: torch.Tensor, *, changes: bool = False) -> torch.Tensor:
+        if (storage := storage_of(tensor)) is None:
+            return self.context.own_slice(tensor)
+        assert isinstance(tensor, PagedTensor)
+        if tensor.nbytes != storage.nbytes or tensor.dtype != storage.dtype:
+            raise UnsupportedError(
+                f"The gradient or state of {self.title} is a view of part of a partitioned tensor. Clone it."
+            )
+        tensor._handle.bring_up_to_date()
+        local = storage.values()
+        if changes:
+            storage.note_change()
+        return local
+
+    def begin_update(self) -> None:
+        """A weight that every rank has whole passes for a sharded one, so that each updates only its share."""
+        weight = self.weight
+        assert isinstance(weight, PagedTensor)
+        self._whole, storage = wrap(weight._handle, weight, weight.device), self.new_storage("update", weight)
+        storage.local = self.context.own_slice(self._whole)
+        weight._handle = storage.new_tensor(weight, Kind.PARAMETERS)._handle
+        self.join_bucket()
+
+    def end_update(self) -> None:
+        """Gather the other ranks' shares of the update."""
+        weight, whole, self._whole = self.weight, self._whole, None
+        assert isinstance(weight, PagedTensor) and whole is not None
+        if (storage := storage_of(weight)) is not None and isinstance(storage.name, tuple):
+            whole.copy_(weight)
+            weight._handle, storage.is_in_use, storage.gathered = whole._handle, False, None

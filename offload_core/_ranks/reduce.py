@@ -1,0 +1,326 @@
+"""Averages gradients: sharded ones a bucket at a time as they appear, and the rest when the backward pass ends."""
+
+import functools
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from offload_core import _torch_private
+from offload_core._errors import DistributedError, UnsupportedError
+from offload_core._paging.block import Kind
+from offload_core._ranks import rendezvous
+from offload_core._ranks.all_gather import BACKWARD
+from offload_core._ranks.collectives import Wait, sum_dtype
+from offload_core._ranks.param import Param, params
+from offload_core._ranks.schedule import Op, Request
+from offload_core._ranks.shard import Bucket, share_of
+from offload_core._ranks.storage import Context, ShardedStorage, storage_of
+from offload_core._sizes import MIB
+from offload_core._tensor.layout import flattened
+from offload_core._tensor.paged import PagedTensor, is_ordinary, note_norm, paged_copy
+from offload_core._tensor.passes import untraced
+
+# A gradient that is put off takes swap space that nobody has reserved, so slow ranks are given longer.
+_PATIENCE_FACTOR = 15
+_ALL_REDUCE_BYTES = 256 * MIB
+
+
+class Reducer:
+    def __init__(self, context: Context) -> None:
+        self.params: weakref.WeakValueDictionary[int, Param] = weakref.WeakValueDictionary()
+        self.in_flight: Callable[[], None] | None = None
+        self._context, self._meeting, self._collectives = context, context.rendezvous, context.collectives
+        self._held: dict[
+            int, torch.Tensor
+        ] = {}  # this rank's own gradients, flat, until their bucket is reduced
+        self._local: set[int] = set()  # parameters whose `.grad` is this rank's own
+        self._partial: set[int] = set()  # those that only some ranks have given a gradient in this pass
+        self._is_in_backward = False
+        self._meeting.joiners["reduce"] = self._join
+
+    def watch(self, param: Param) -> None:
+        weight = param.weight
+        self.params[param.number] = param
+        if weight.is_floating_point() or weight.is_complex():
+            required, weight.requires_grad = weight.requires_grad, True  # it may be unfrozen later
+            _torch_private.prepend_post_accumulate_hook(weight, untraced(self._on_gradient))
+            weight.register_hook(unserializable_hook(functools.partial(_on_addend, weakref.ref(param))))
+            weight.requires_grad = required
+
+    def is_local(self, param: Param) -> bool:
+        """Whether it has a gradient that is yet to be averaged, such as one that the program has assigned."""
+        gradient = param.weight.grad
+        if gradient is None or (isinstance(gradient, PagedTensor) and _is_refused(gradient)):
+            return False
+        if param.is_split:
+            return self._storage(param) is None and storage_of(gradient) is None
+        return param.number in self._local or param.averaged is None or param.averaged() is not gradient
+
+    def flush(self) -> None:
+        """Reduce all that is held, and store the results."""
+        while self._held:
+            self._reduce(self.params[max(self._held)].bucket, math.inf)
+        self.finish()
+
+    def finish(self) -> None:
+        if (store := self.in_flight) is not None:
+            self.in_flight = None
+            with torch.no_grad(), self._meeting.failing("store a gradient"):
+                store()
+
+    def average(self, numbers: Collection[int], activity: str) -> None:
+        """The gradients of these parameters, and whatever the other ranks name."""
+        local = [
+            param for number in sorted(numbers) if (param := self.params.get(number)) and self.is_local(param)
+        ]
+        with torch.no_grad(), self._meeting.failing(activity), self._meeting.lock:
+            for param in local:
+                if param.is_split:
+                    self._hold(param, param.weight.grad)
+            self.flush()
+            notes = self._meeting.barrier("average", activity, [p.number for p in local if not p.is_split])
+            batches: dict[tuple[torch.dtype, int], list[Param]] = defaultdict(list)
+            nbytes = 0
+            for param in map(self.params.__getitem__, sorted(set().union(*notes))):
+                nbytes += param.weight.nbytes
+                batches[sum_dtype(param.weight.dtype), nbytes // _ALL_REDUCE_BYTES].append(param)
+            for (dtype, _), batch in batches.items():
+                self._all_reduce(batch, dtype)
+        self._local.difference_update(numbers)
+        self._partial.clear()
+
+    def _on_gradient(self, weight: torch.Tensor) -> None:
+        """After autograd has accumulated it."""
+        param, gradient = params.get(weight), weight.grad
+        if param is None or gradient is None or param.context is not self._context:
+            return
+        param.is_accumulating = False
+        if gradient.requires_grad:
+            raise UnsupportedError(
+                "backward(create_graph=True) cannot average gradients over ranks. Use torch.autograd.grad for "
+                "the inner derivative, and a plain backward() for the outer one."
+            )
+        is_sharded = self._storage(param) is not None
+        if not is_sharded:
+            self._local.add(param.number)
+        if not (param.requires_sync or is_sharded):
+            if param.is_split and is_ordinary(gradient):
+                weight.grad = self._paged(param, gradient)
+            return
+        if not self._is_in_backward:
+            self._is_in_backward = True
+            _torch_private.after_outermost_backward(_BackwardEnd(self))
+        if not param.is_split:
+            return
+        if not is_sharded:
+            self._hold(param, gradient)
+        patience, others = (
+            _PATIENCE_FACTOR * rendezvous.PATIENCE_SECONDS,
+            map(self.params.get, param.bucket.numbers),
+        )
+        if all(
+            p is None or p.number in self._held or not (p.weight.requires_grad and p.is_split) for p in others
+        ):
+            self._reduce(param.bucket, patience)
+        # A weight that gets no gradient must not keep the others of its bucket in memory.
+        plain = {number: held for number, held in self._held.items() if not isinstance(held, PagedTensor)}
+        if sum(held.nbytes for held in plain.values()) > self._context.all_gather.largest_bucket_bytes:
+            self._reduce(self.params[next(iter(plain))].bucket, patience)
+
+    def _end_backward(self) -> None:
+        self._is_in_backward = False
+        synced = [
+            number for number in self._local if (param := self.params.get(number)) and param.requires_sync
+        ]
+        self.average(synced, "end a backward pass")
+
+    def _storage(self, param: Param) -> ShardedStorage | None:
+        storage = storage_of(param.weight.grad)
+        return storage if storage is not None and storage.owner == param.number else None
+
+    def _ensure_storage(self, param: Param) -> ShardedStorage:
+        if (storage := self._storage(param)) is None:
+            storage = param.new_storage("gradient", param.weight)
+            storage.owner, storage.complete = param.number, functools.partial(self._complete, param.number)
+            storage.take_addend = functools.partial(self._take_addend, param.number)
+            param.weight.grad = storage.new_tensor(param.weight, Kind.GRADIENTS)
+        return storage
+
+    def _paged(self, param: Param, gradient: torch.Tensor) -> torch.Tensor:
+        lineage = "whole gradient", param.number
+        return paged_copy(
+            self._context.pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage
+        )
+
+    def _hold(self, param: Param, gradient: torch.Tensor | None) -> None:
+        assert gradient is not None
+        with torch.no_grad():
+            flat, earlier = flattened(param.laid_like_weight(gradient)), self._held.get(param.number)
+            self._held[param.number] = flat if earlier is None else earlier + flat
+        self._local.discard(param.number)
+        self._ensure_storage(param)
+        weight = param.weight
+        if isinstance(weight, PagedTensor) and weight._take_gradient is not None:  # it is about to be updated
+            weight._handle.release_dependents()
+            if (storage := storage_of(weight)) is not None:
+                storage.is_in_use = False
+
+    def _take_addend(self, number: int, addend: torch.Tensor) -> bool:
+        if is_from_autograd := (param := self.params.get(number)) is not None and param.is_accumulating:
+            self._hold(self.params[number], addend)
+        return is_from_autograd
+
+    def _complete(self, number: int) -> None:
+        """Before a gradient is used. In the middle of a backward pass, that is by a hook."""
+        if number in self._held:
+            self._reduce(self.params[number].bucket, math.inf)
+        self.finish()
+        if number in self._partial:
+            raise DistributedError(
+                f"The gradient of {self.params[number].title} is not complete yet, because the ranks have taken "
+                "different paths. Use it after backward() has returned."
+            )
+
+    def _reduce(self, bucket: Bucket, patience: float) -> None:
+        numbers = [number for number in bucket.numbers if number in self._held]
+        activity, position = f"average the gradient of {self.params[numbers[0]].title}", bucket.numbers[0]
+        self._launch(
+            Request(Op.COLLECTIVE, activity, ("reduce", numbers), None, BACKWARD - 2 * position), patience
+        )
+
+    def _join(self, request: Request) -> None:
+        """A sum can be taken in parts, so a rank that has no gradient yet gives zeros, and may add its own later."""
+        for param in map(self.params.__getitem__, request.key[1]):
+            if self.is_local(param):
+                self._hold(param, param.weight.grad)
+        self._launch(request, rendezvous.PATIENCE_SECONDS)
+        self.finish()
+
+    @torch.no_grad()
+    def _launch(self, request: Request, patience: float) -> None:
+        self._meeting.catch_up()
+        batch = [self.params[number] for number in request.key[1]]
+        own = [self._held.pop(param.number, None) for param in batch]
+        length = sum(param.own_numel for param in batch)
+        chunk = self._context.all_gather.bucket_bytes // (self._collectives.size * batch[0].weight.itemsize)
+        chunk = length if len(batch) > 1 else max(chunk, 1)  # only a weight that is alone can exceed a bucket
+        for start in range(0, length, chunk):
+            self.finish()
+            rows = self._pack(batch, own, start, chunk)
+            with self._meeting.lock:
+                asked = request._replace(note=[gradient is not None for gradient in own])
+                again = request._replace(op=Op.BARRIER, key=start, note=asked.note)
+                if (notes := self._meeting.agree(*((again,) if start else (asked, patience)))) is None:
+                    for param, gradient in zip(batch, own, strict=True):
+                        if gradient is not None:
+                            self._hold_in_pages(param, gradient)
+                    return
+                wait = self._collectives.reduce_scatter(rows)
+            for param, given in zip(batch, zip(*notes, strict=True), strict=True):
+                self._ensure_storage(param).note_change()
+                self._partial.update([] if all(given) else [param.number])
+            self.finish()
+            self.in_flight = functools.partial(self._store, batch, wait, start, start + chunk >= length)
+        self._context.pager.heap.note_turnover(rows.nbytes * rows.is_cpu)
+
+    def _hold_in_pages(self, param: Param, gradient: torch.Tensor) -> None:
+        self._held[param.number] = (
+            gradient if isinstance(gradient, PagedTensor) else self._paged(param, gradient)
+        )
+
+    def _pack(
+        self, batch: list[Param], gradients: Sequence[torch.Tensor | None], start: int, chunk: int
+    ) -> torch.Tensor:
+        """A row for each rank. A device's collective adds in the type that it is given, so that is fp32 at least."""
+        ranks, dtype = (
+            self._collectives.size,
+            functools.reduce(torch.promote_types, [p.weight.dtype for p in batch]),
+        )
+        sizes = [min(param.own_numel - start, chunk) for param in batch]
+        dtype = dtype if self._collectives.is_gloo else sum_dtype(dtype)
+        rows = self._collectives.empty(ranks * sum(sizes), dtype).view(ranks, -1)
+        for param, gradient, place in zip(batch, gradients, rows.split(sizes, dim=1), strict=True):
+            if gradient is None:
+                place.zero_()
+            elif len(gradient) == place.numel() and is_ordinary(gradient):
+                place.copy_(gradient.view(place.shape))
+            else:
+                for rank, row in enumerate(place):
+                    part = gradient[share_of(param.weight.numel(), rank, ranks)][start : start + chunk]
+                    row[: len(part)].copy_(part)
+        return rows
+
+    def _store(self, batch: list[Param], wait: Wait, start: int, is_last: bool) -> None:
+        pager, means = self._context.pager, wait().div_(self._collectives.size).to(self._context.pager.device)
+        sizes = [param.own_numel for param in batch] if len(batch) > 1 else [len(means)]
+        for param, mean in zip(batch, means.split(sizes), strict=True):
+            weight, storage, lineage = param.weight, self._storage(param), ("gradient", "shard", param.number)
+            assert isinstance(weight, PagedTensor)
+            if storage is None:  # a hook has dropped it
+                continue
+            count = storage.share.stop - storage.share.start
+            mean = (mean if weight.is_complex() else mean.real)[: max(count - start, 0)].to(weight.dtype)
+            if storage.local is None and len(mean) == count:
+                storage.local = mean
+            else:
+                local = storage.new_local(Kind.GRADIENTS, lineage) if storage.local is None else storage.local
+                local[start : start + len(mean)].add_(mean)
+            if not is_last:
+                continue
+            if (weights := storage_of(weight)) is not None:
+                weights.is_in_use = True
+            is_complete = param.number not in self._partial and param.number not in self._held
+            if is_complete and weight._take_gradient is not None and weight._take_gradient(weight):
+                storage.local = None
+                continue
+            if storage.local is mean:
+                storage.local = paged_copy(pager, mean, pager.device, kind=Kind.GRADIENTS, lineage=lineage)
+            if len(mean) == count and isinstance(storage.local, PagedTensor):
+                note_norm(storage.local, storage.local)
+
+    def _all_reduce(self, batch: list[Param], dtype: torch.dtype) -> None:
+        """What earlier passes left in a gradient is the same on all ranks, so averaging keeps it."""
+        weights = [param.weight for param in batch]
+        sizes = [weight.numel() for weight in weights]
+        total = self._collectives.empty(sum(sizes), dtype)
+        places = [part.view(weight.shape) for weight, part in zip(weights, total.split(sizes), strict=True)]
+        gradients = []
+        for param, weight in zip(batch, weights, strict=True):
+            if weight.grad is None or weight.grad.layout is not torch.strided:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            gradients.append(weight.grad)
+            param.averaged = weakref.ref(weight.grad)
+        _torch_private.foreach_copy(places, gradients)
+        self._collectives.all_reduce(total).div_(self._collectives.size)
+        _torch_private.foreach_copy(gradients, places)
+
+
+class _BackwardEnd:
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer: Reducer | None = reducer
+
+    def __call__(self) -> None:
+        reducer, self._reducer = self._reducer, None
+        if reducer is not None:
+            reducer._end_backward()
+
+    def __del__(self) -> None:
+        # A backward pass that raises drops its callbacks instead of calling them.
+        if self._reducer is not None:
+            self._reducer._meeting.fail(
+                "Gradients were only partly averaged, because a backward pass raised."
+            )
+
+
+@untraced
+def _on_addend(reference: "weakref.ref[Param]", _: torch.Tensor) -> None:
+    if (param := reference()) is not None:
+        param.is_accumulating = True
+
+
+def _is_refused(tensor: PagedTensor) -> bool:
+    return tensor._handle.pending is not None and not tensor._handle.pending.can_resolve()
