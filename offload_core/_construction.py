@@ -25,7 +25,7 @@ def paging_at_birth(
         if getattr(_builders, "innermost", None) is not on_member:
             return
         built[id(module)] = module
-        if isinstance(member, nn.Parameter):
+        if isinstance(member, nn.Parameter) and getattr(_builders, "pages_at_birth", True):
             page_at_birth(pager, member)
         if on_birth is not None and not getattr(_builders, "is_loading", False):
             on_birth(module, member)
@@ -47,11 +47,16 @@ def paging_at_birth(
         _builders.innermost = outer
 
 
+def is_building() -> bool:
+    return getattr(_builders, "innermost", None) is not None
+
+
 @contextlib.contextmanager
-def loading_weights() -> Iterator[None]:
+def loading_weights(*, pages_at_birth: bool = True) -> Iterator[None]:
     """Holds back `on_birth`, which needs one order on all ranks. A loader may go through a set of names."""
-    outer, _builders.is_loading = getattr(_builders, "is_loading", False), True
+    outer = getattr(_builders, "is_loading", False), getattr(_builders, "pages_at_birth", True)
+    _builders.is_loading, _builders.pages_at_birth = True, pages_at_birth
     try:
         yield
     finally:
-        _builders.is_loading = outer
+        _builders.is_loading, _builders.pages_at_birth = outer

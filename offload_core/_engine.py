@@ -18,7 +18,8 @@ from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
 from offload_core._folders import Folder, checkpoint_folder, swap_folders
-from offload_core._integrations import page_kv_caches, streaming
+from offload_core._integrations._loads import streaming
+from offload_core._integrations.kv_cache import page_kv_caches
 from offload_core._loading import require_transformers
 from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
@@ -158,7 +159,7 @@ class Engine:
     def init(self) -> Iterator[None]:
         """Page the parameters of the modules that this thread builds inside the block, as each is made.
 
-        What transformers loads inside the block is streamed from its files, as by `from_pretrained`.
+        What transformers or diffusers load inside the block is streamed from its files.
         """
         self._pager.check_usable()
         on_birth = self._team.roster.on_birth if self._team else None

@@ -123,6 +123,19 @@ def reinstall_hooks(tensor: torch.Tensor) -> None:
         tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
+def device_in(*args: Any, **kwargs: Any) -> torch.device | None:
+    """The device that these arguments of `Module.to` name, in any of its three forms."""
+    device: torch.device | None = torch._C._nn._parse_to(*args, **kwargs)[0]
+    return device
+
+
+def remove_forward_hooks(module: torch.nn.Module, kind: type) -> None:
+    """Only a hook's handle removes it in public, and a deep copy of a module has none."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+            del hooks[key]
+
+
 def is_symbolic_zero(tensor: torch.Tensor) -> bool:
     """Some gradients, such as `sgn`'s, are zeros with no memory behind them."""
     return tensor._is_zerotensor()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
+from offload_core._cli import run as run  # registers its command
 from offload_core._cli.commands import app
 from offload_core._cli.display import complain, logging_to_stderr
 from offload_core._cli.stdout import reserving_stdout
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         is_command = not {"-h", "--help", "--version"} & set(words)  # typer prints those itself
+        is_command &= words[0] != "run"  # whose program gets the standard output as it is
         with logging_to_stderr(), reserving_stdout() if is_command else contextlib.nullcontext():
             return app(words, prog_name="offload", standalone_mode=False) or 0
     except OffloadError as error:

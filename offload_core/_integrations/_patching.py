@@ -61,8 +61,8 @@ class ModulePatch(importlib.abc.MetaPathFinder):
     ) -> importlib.machinery.ModuleSpec | None:
         if name != self._name:
             return None
-        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        specs = (finder.find_spec(name, path, target) for finder in others)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # another patch may wait for the same module
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _ThenCall(spec.loader, self._patch_if_wanted)
@@ -77,6 +77,9 @@ class ModulePatch(importlib.abc.MetaPathFinder):
 class _ThenCall(importlib.abc.Loader):
     def __init__(self, loader: importlib.abc.Loader, callback: Callable[[ModuleType], None]) -> None:
         self._loader, self._callback = loader, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)  # for a program that only looks at the spec
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None

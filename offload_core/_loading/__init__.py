@@ -8,6 +8,10 @@ import torch
 from offload_core._errors import LoadError, OffloadError
 
 
+class QuantizedError(LoadError):
+    """A quantized model cannot be streamed."""
+
+
 def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise OffloadError("Loading a pretrained model needs transformers: pip install 'transformers>=5'.")
@@ -16,7 +20,9 @@ def require_transformers() -> None:
 def refuse_quantized(name: str, config: Any) -> None:
     parts = config, config.get_text_config(decoder=True)
     if any(getattr(part, "quantization_config", None) for part in parts):
-        raise LoadError(f"{name} is quantized, which is not supported. Use the model that it was made from.")
+        raise QuantizedError(
+            f"{name} is quantized, which is not supported. Use the model that it was made from."
+        )
 
 
 def names_device(device_map: object, device: torch.device) -> bool:

@@ -11,18 +11,16 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from aio_kernels import ALIGNMENT
 from offload_core._errors import ConfigError, UnsupportedError
-from offload_core._interrupts import interrupts_held
 from offload_core._optim.in_backward import EarlyUpdates
 from offload_core._optim.kernel import Hyperparameters
 from offload_core._optim.update import (
     STATE_NAMES,
     Update,
-    batches,
-    commit,
     new_state,
     own_handle,
     state_dtype,
     state_names,
+    take_step,
 )
 from offload_core._paging.block import Block
 from offload_core._paging.pager import Pager
@@ -121,20 +119,7 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            updates = self._prepare_updates()
-            with interrupts_held:
-                remaining = [work for batch in batches(updates) if (work := commit(batch)) is not None]
-                for work in remaining:
-                    if not work.can_wait:
-                        work.finish()
-                # The step is whole: what is left of it will be done, whatever happens next.
-                for work in remaining:
-                    work.pager.passes.open_steps.pop(self, None)
-            # Under memory pressure each update waits for its weight's next use: the weight is then read
-            # once for both, and the disk works while the forward pass computes.
-            for work in remaining:
-                if not work.pager.is_short:
-                    work.finish()
+            take_step(self, self._prepare_updates())
         return loss
 
     def load_state_dict(self, state_dict: StateDict) -> None:

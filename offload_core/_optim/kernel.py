@@ -25,9 +25,11 @@ class Hyperparameters:
     weight_decay: float
     maximize: bool
     amsgrad: bool
-    fused: bool
+    fused: bool | None
     decoupled_weight_decay: bool
     gradient_factor: float  # applied in the state's dtype, where a half-precision gradient cannot underflow
+    foreach: bool | None = False
+    has_masters: bool = True  # for half-precision weights, whose state is then in fp32
 
     @classmethod
     def of(cls, group: dict[str, Any], gradient_factor: float = 1.0) -> "Hyperparameters":
@@ -59,7 +61,7 @@ def adamw_kernel(
     width = len(operands) // len(factors)
     weights, gradients, *moments = (list(operands[index::width]) for index in range(width))
     gradients = [g if factor is None else g * factor for g, factor in zip(gradients, factors, strict=True)]
-    masters = moments.pop() if weights[0].dtype in HALF_DTYPES else weights
+    masters = moments.pop() if settings.has_masters and weights[0].dtype in HALF_DTYPES else weights
     if masters is not weights and not trusts_masters:
         for weight, master in zip(weights, masters, strict=True):
             _take_edits(weight, master)  # doing it again changes nothing
@@ -67,7 +69,7 @@ def adamw_kernel(
     if settings.gradient_factor != 1:
         gradients = [gradient * settings.gradient_factor for gradient in gradients]
     # The fused kernel walks memory in order, whatever the strides say.
-    is_fused = settings.fused and all(
+    is_fused = bool(settings.fused) and all(
         is_dense(master) and not master.is_complex() and all(have_same_layout(t, master) for t in others)
         for master, *others in zip(masters, gradients, *moments, strict=True)
     )
@@ -76,8 +78,8 @@ def adamw_kernel(
     else:
         steps = [torch.full((), step - 1, dtype=torch.float32, device="cpu") for _ in masters]
         if not masters[0].is_cpu:  # the loop allocates after it has written, so see now that it can
-            largest = max(masters, key=torch.Tensor.numel)
-            largest.new_empty(_LOOP_TEMPORARIES * largest.numel())
+            sizes = [master.numel() for master in masters]
+            masters[0].new_empty(_LOOP_TEMPORARIES * (max if settings.foreach is False else sum)(sizes))
 
     def write() -> None:
         _apply(settings, steps, masters, gradients, moments, is_fused=is_fused)
@@ -105,11 +107,12 @@ def _apply(
 ) -> None:
     averages, squares, peaks = (*moments, [])[:3]
     options = dict(vars(settings))
-    del options["gradient_factor"], options["fused"]
+    del options["gradient_factor"], options["fused"], options["foreach"], options["has_masters"]
     if is_fused:
         kernel = (
             _torch_private.fused_adamw if options.pop("decoupled_weight_decay") else _torch_private.fused_adam
         )
         kernel(weights, gradients, averages, squares, peaks, steps, **options)
     else:
-        adam(weights, gradients, averages, squares, peaks, steps, foreach=False, **options)
+        options.update(foreach=settings.foreach, fused=None if settings.fused is None else False)
+        adam(weights, gradients, averages, squares, peaks, steps, **options)

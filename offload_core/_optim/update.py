@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from offload_core._interrupts import interrupts_held
 from offload_core._optim.kernel import HALF_DTYPES, Hyperparameters, adamw_kernel
 from offload_core._paging.block import Access, Kind
 from offload_core._paging.device import is_small
@@ -21,27 +22,28 @@ STATE_NAMES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
 _MAX_PLAIN_BATCH_BYTES = 256 * MIB
 
 
-def state_dtype(weight: torch.Tensor) -> torch.dtype:
-    return torch.float32 if weight.dtype in HALF_DTYPES else weight.dtype
+def state_dtype(weight: torch.Tensor, has_masters: bool = True) -> torch.dtype:
+    return torch.float32 if has_masters and weight.dtype in HALF_DTYPES else weight.dtype
 
 
-def state_names(weight: torch.Tensor, amsgrad: bool) -> list[str]:
+def state_names(weight: torch.Tensor, amsgrad: bool, has_masters: bool = True) -> list[str]:
     average, square, peak, master = STATE_NAMES
     return [
         average,
         square,
         *([peak] if amsgrad else []),
-        *([master] if weight.dtype in HALF_DTYPES else []),
+        *([master] if has_masters and weight.dtype in HALF_DTYPES else []),
     ]
 
 
-def new_state(weight: torch.Tensor, name: str) -> torch.Tensor:
+def new_state(weight: torch.Tensor, name: str, has_masters: bool = True) -> torch.Tensor:
     """Zeros, which serve for a master too: an update takes the weight wherever the two disagree."""
+    dtype = state_dtype(weight, has_masters)
     if not isinstance(weight, PagedTensor):
-        return torch.zeros_like(weight, dtype=state_dtype(weight))
+        return torch.zeros_like(weight, dtype=dtype)
     if (split := split_of(weight)) is not None:
-        return split.new_state(name, state_dtype(weight))
-    layout = torch.empty_like(meta_like(weight), dtype=state_dtype(weight))
+        return split.new_state(name, dtype)
+    layout = torch.empty_like(meta_like(weight), dtype=dtype)
     handle = weight._handle
     return new_paged(
         handle.pager, layout, weight.device, kind=Kind.OPTIMIZER, lineage=(name, handle.block.key)
@@ -61,10 +63,12 @@ class Update:
     def __init__(self, weight: torch.Tensor, state: dict[str, Any], settings: Hyperparameters) -> None:
         gradient = weight.grad
         assert gradient is not None
-        names = state_names(weight, settings.amsgrad)
-        state.update({name: new_state(weight, name) for name in names if name not in state})
+        names = state_names(weight, settings.amsgrad, settings.has_masters)
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        state.update(
+            {name: new_state(weight, name, settings.has_masters) for name in names if name not in state}
+        )
         if (split := split_of(weight)) is not None:
             split.split_state(state)
         if not have_same_layout(gradient, state["exp_avg"]):
@@ -95,10 +99,26 @@ class Update:
     def twins(self) -> list[Handle]:
         """The weight's handle and its master's, if nothing can write to either unnoticed."""
         weight, master = self.operands[0], self.operands[-1]
-        if weight.dtype not in HALF_DTYPES or not have_same_layout(weight, master):
+        if weight.dtype == master.dtype or not have_same_layout(weight, master):
             return []
         pair = [t._handle for t in (weight, master) if isinstance(t, PagedTensor) and is_whole_block(t)]
         return pair if len(pair) == 2 and not any(h.pager.is_lent(h.block) for h in pair) else []
+
+
+def take_step(optimizer: torch.optim.Optimizer, updates: Iterable[Update]) -> None:
+    with interrupts_held:
+        remaining = [work for batch in batches(updates) if (work := commit(batch)) is not None]
+        for work in remaining:
+            if not work.can_wait:
+                work.finish()
+        # The step is whole: what is left of it will be done, whatever happens next.
+        for work in remaining:
+            work.pager.passes.open_steps.pop(optimizer, None)
+    # Under memory pressure each update waits for its weight's next use: the weight is then read
+    # once for both, and the disk works while the forward pass computes.
+    for work in remaining:
+        if not work.pager.is_short:
+            work.finish()
 
 
 def batches(updates: Iterable[Update]) -> Iterator[list[Update]]:

@@ -1,6 +1,7 @@
 """Turns a module's parameters into paged tensors in place, so that ties, optimizers and hooks carry over."""
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
@@ -16,6 +17,7 @@ from offload_core._tensor import foreach
 from offload_core._tensor.large import LargeTensor, is_large
 from offload_core._tensor.layout import byte_range
 from offload_core._tensor.lazy.head import note_widths
+from offload_core._tensor.moving import moved_handle
 from offload_core._tensor.paged import (
     PagedTensor,
     adopt,
@@ -27,8 +29,11 @@ from offload_core._tensor.paged import (
     user_attributes,
     wrap,
 )
-from offload_core._tensor.passes import watch_forward
+from offload_core._tensor.passes import ModuleHook, is_watched, watch_forward
 from offload_core._tensor.saving import watch_saving
+
+# Engines that the program did not make itself. They give their weights up to any other.
+provisional: weakref.WeakSet[Pager] = weakref.WeakSet()
 
 
 def offload_module(
@@ -36,6 +41,7 @@ def offload_module(
 ) -> None:
     """Page the large parameters, by `page` if given, and put the small ones and the buffers on the device."""
     page = page or functools.partial(paged_copy, pager, device=pager.device, kind=Kind.PARAMETERS)
+    _take_over(pager, module)
     for name, parameter in module.named_parameters():
         if parameter.is_meta:
             raise ConfigError(
@@ -67,6 +73,33 @@ def page_at_birth(pager: Pager, parameter: nn.Parameter) -> None:
         if is_ordinary(parameter) and is_worth_paging(pager, parameter):
             _become(parameter, adopt(pager, parameter, Kind.PARAMETERS))
             pager.collect_loans()
+
+
+def _take_over(pager: Pager, module: nn.Module) -> None:
+    sources = set(provisional) - {pager}
+
+    def foreign(part: nn.Module) -> list[PagedTensor]:
+        tensors = dict.fromkeys([*part.parameters(), *part.buffers()])
+        return [t for t in tensors if isinstance(t, PagedTensor) and t._handle.pager in sources]
+
+    if not (sources and (tensors := foreign(module))):
+        return
+    for part in filter(foreign, module.modules()):
+        _torch_private.remove_forward_hooks(part, ModuleHook)
+        if is_watched(part):
+            watch_forward(pager, part)
+            watch_saving(pager, part)
+    sources = {tensor._handle.pager for tensor in tensors}
+    sharers = defaultdict(list)
+    for tensor in tensors:
+        sharers[id(tensor._handle)].append(tensor)
+    with torch.inference_mode(False), torch.no_grad():
+        for group in sharers.values():
+            handle = moved_handle(group[0], pager)
+            for tensor in group:
+                _become(tensor, wrap(handle, tensor, tensor.device))
+    for source in sources:
+        source.offload(set(Kind), from_host=True)
 
 
 def _place(pager: Pager, tensor: torch.Tensor) -> None:

@@ -43,6 +43,10 @@ def watch_forward(pager: Pager, module: torch.nn.Module) -> None:
         module.register_forward_hook(_ForwardHook(pager, id(module), begins=False), always_call=True)
 
 
+def is_watched(module: torch.nn.Module) -> bool:
+    return module in _watched
+
+
 _watched: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Pager]] = weakref.WeakKeyDictionary()
 
 

@@ -1,0 +1,79 @@
+"""Says which engine, if any, takes the weights that a library's `from_pretrained` reads."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from offload_core._errors import LoadError
+from offload_core._integrations._patching import Function
+from offload_core._paging.pager import Pager
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    pager: Pager
+    refuses_quantized: bool
+
+
+request: ContextVar[Request | None] = ContextVar("request", default=None)
+# `offload run` takes the loads that no engine has asked for. It gets the function and its arguments.
+otherwise: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any] | None = None
+
+
+@contextlib.contextmanager
+def requesting(wish: Request | None) -> Iterator[None]:
+    token = request.set(wish)
+    try:
+        yield
+    finally:
+        request.reset(token)
+
+
+@contextlib.contextmanager
+def streaming(pager: Pager, *, refuses_quantized: bool = False) -> Iterator[None]:
+    """Inside the block, the weights that this thread has a library load from files become paged tensors.
+
+    A quantized model cannot be streamed. Unless it is refused, its library loads it as usual.
+    """
+    from offload_core._integrations import diffusers, transformers  # which are built on this module
+
+    with requesting(Request(pager, refuses_quantized)), transformers.patch, diffusers.patch:
+        yield
+
+
+def when_requested(
+    load: Callable[[Request, Function, dict[str, Any]], Any],
+) -> Callable[[Function], Function]:
+    """Wraps a `from_pretrained`. `load` is given it with the positional arguments bound, and the others."""
+
+    def wrap(from_pretrained: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (wish := request.get()) is None:
+                return from_pretrained(*args, **kwargs)
+            return load(wish, functools.partial(from_pretrained, *args), kwargs)
+
+        @functools.wraps(from_pretrained)
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            if otherwise is None or request.get() is not None:
+                return call(*args, **kwargs)
+            return otherwise(call, args, kwargs)
+
+        return hook
+
+    return wrap
+
+
+def refusing_version(library: str, known: str) -> Callable[[Function], Function]:
+    """Building a model needs no hook, so only loading one fails."""
+
+    def refuse(*_: object) -> None:
+        raise LoadError(
+            f"{library} {sys.modules[library].__version__} reads weights in a way that this version of "
+            f"offload-core does not know. Upgrade offload-core, or pip install '{library}{known}'."
+        )
+
+    return when_requested(refuse)

@@ -1,0 +1,224 @@
+"""Puts each of a program's models on an engine for the device where the program wants it.
+
+An engine works alone, and joins no collective, until the program itself says that the ranks train a model together.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from accelerators import get_accelerator
+from offload_core import _torch_private
+from offload_core._construction import is_building
+from offload_core._engine import Engine
+from offload_core._folders import swap_folders
+from offload_core._integrations._loads import streaming
+from offload_core._integrations._patching import Function
+from offload_core._loading import QuantizedError
+from offload_core._ranks import is_data_parallel
+from offload_core._ranks.process_group import has_other_ranks, select_device
+from offload_core._run.report import Report
+from offload_core._settings import MIN_PAGED_BYTES
+from offload_core._sizes import format_size
+from offload_core._tensor.convert import provisional
+from offload_core._tensor.layout import CPU
+from offload_core._tensor.paged import PagedTensor, is_ordinary
+
+_ANY_DEVICE = ("auto", "balanced", "balanced_low_0", "sequential")
+# With these the library stores or splits the weights in a way of its own.
+_OWN_PLACEMENTS = (
+    "device_mesh",
+    "distributed_config",
+    "gguf_file",
+    "parallel_config",
+    "quantization_config",
+    "tp_plan",
+    "tp_size",
+)
+
+_is_paused = ContextVar("is_paused", default=False)
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
+class Placement:
+    """The public methods stand in for a library's function, which they are given first."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._lock = threading.RLock()
+        self._engines: dict[tuple[torch.device, bool], Engine] = {}  # by device, and whether ranks share it
+        self._counted = WeakIdKeyDictionary()
+        register_optimizer_step_post_hook(lambda *_: report.tell())
+
+    def load(self, from_pretrained: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device = _device_of_map(kwargs.get("device_map")) if self._is_active() else None
+        if device is not None and self._serves(device) and not any(map(kwargs.get, _OWN_PLACEMENTS)):
+            engine = self._engine(device)
+            with contextlib.suppress(QuantizedError), _paused():
+                with engine.init(), streaming(engine._pager, refuses_quantized=True):
+                    loaded = from_pretrained(*args, **{**kwargs, "device_map": None})
+                self._count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
+                return loaded
+        with _paused():
+            return from_pretrained(*args, **kwargs)
+
+    def move(self, to: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._page(module, _torch_private.device_in(*args, **kwargs))
+        return to(module, *args, **kwargs)
+
+    def move_to_type(self, to: Function, kind: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        place = next(iter([*args, *kwargs.values()]), None)
+        self._page(
+            module,
+            torch.device(place) if isinstance(place, str | torch.device) else torch.device(kind, place),
+        )
+        return to(module, *args, **kwargs)
+
+    def adapt(
+        self, inject: Function, tuner: nn.Module, model: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """PEFT moves each new layer to the device, and calls the model's `forward` past its hooks."""
+        with _paused():
+            result = inject(tuner, model, *args, **kwargs)
+        if (engine := self._home_of(tuner)) is not None and self._can_page(tuner):
+            self._offload(tuner, engine)
+        return result
+
+    def replicate(
+        self, init: Function, wrapper: nn.Module, /, module: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
+        group = args[4] if len(args) > 4 else kwargs.get("process_group")
+        spans_all = has_other_ranks() and group in (None, dist.group.WORLD) and not kwargs.get("device_mesh")
+        home = self._home_of(module)
+        if not spans_all or home is None or not self._can_page(module):
+            init(wrapper, module, *args, **kwargs)
+            return
+        self._offload(module, self._engine(home.device, is_shared=True))
+        # The new engine may have hooked this very function.
+        DistributedDataParallel.__init__(wrapper, module, *args, **kwargs)  # type: ignore[arg-type]
+
+    def shared_engine(self) -> Engine:
+        return self._engine(get_accelerator().device, is_shared=has_other_ranks())
+
+    def _page(self, module: nn.Module, device: torch.device | None) -> None:
+        if device is None or not self._can_page(module):
+            return
+        if device.type == get_accelerator().device.type and self._serves(device):
+            self._offload(module, self._engine(device))
+
+    def _is_active(self) -> bool:
+        """Inside `engine.init()` the program's own engine decides. A DataLoader's worker has no budget."""
+        return not (_is_paused.get() or is_building() or torch.utils.data.get_worker_info())
+
+    def _can_page(self, module: nn.Module) -> bool:
+        weights = list(module.parameters())
+        return (
+            self._is_active()
+            and all(
+                weight._handle.pager in provisional
+                if isinstance(weight, PagedTensor)
+                else is_ordinary(weight)
+                for weight in weights
+            )
+            and any(weight.nbytes >= MIN_PAGED_BYTES for weight in weights)
+            and not any(map(is_data_parallel, weights))
+            and not any(map(_needs_plain_weights, module.modules()))
+        )
+
+    def _serves(self, device: torch.device) -> bool:
+        """A process pages for the host and for one device."""
+        own = next((place for place, _ in self._engines if place != CPU), None)
+        if device.type == "cpu" or own is None:
+            return device.type in ("cpu", get_accelerator().device.type)
+        return _with_index(device) == own
+
+    def _home_of(self, module: nn.Module) -> Engine | None:
+        pagers = {weight._handle.pager for weight in module.parameters() if isinstance(weight, PagedTensor)}
+        return next((engine for engine in list(self._engines.values()) if engine._pager in pagers), None)
+
+    def _engine(self, device: torch.device, *, is_shared: bool = False) -> Engine:
+        device, accelerator = _with_index(device), get_accelerator()
+        with self._lock:
+            if (device, is_shared) not in self._engines:
+                if device != CPU:
+                    select_device(accelerator, device.index)
+                engine = self._engines[device, is_shared] = Engine(
+                    accelerator=accelerator if device.type == accelerator.device.type else "cpu",
+                    distributed=is_shared,
+                    **self._report.job.options,
+                )
+                if not is_shared:
+                    provisional.add(engine._pager)
+            return self._engines[device, is_shared]
+
+    def _offload(self, module: nn.Module, engine: Engine) -> None:
+        with _paused():
+            engine.offload(module)
+        self._count(module, engine)
+
+    def _count(self, module: nn.Module, engine: Engine) -> None:
+        report, weights = self._report, [w for w in module.parameters() if isinstance(w, PagedTensor)]
+        if not weights:
+            return
+        new = [weight for weight in weights if weight not in self._counted]
+        self._counted.update(dict.fromkeys(new))
+        report.nbytes += sum(weight.nbytes for weight in new)
+        if len(new) == len(weights):
+            report.models[type(module).__name__] += 1
+        options = report.job.options
+        budget = format_size(options["host_memory"]) + " of " if "host_memory" in options else ""
+        folders = ", ".join(map(str, swap_folders(options.get("nvme_path"))))
+        report.place = (
+            f"between {'' if engine.device == CPU else f'{engine.device}, '}{budget}RAM and {folders}"
+        )
+        if has_other_ranks():
+            report.place += f", on rank {dist.get_rank()} of {dist.get_world_size()}"
+            report.is_due &= dist.get_rank() == 0
+
+
+def _with_index(device: torch.device) -> torch.device:
+    if device.type == "cpu":
+        return CPU
+    return get_accelerator().device if device.index is None else device
+
+
+def _device_of_map(device_map: Any) -> torch.device | None:
+    """The one device that a `device_map` asks for, if it does not spread the model itself."""
+    places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+    if len(places) != 1:
+        return None
+    (place,), device = places, get_accelerator().device
+    if place is None:
+        return torch.get_default_device()
+    if place in _ANY_DEVICE:
+        return device
+    try:
+        return torch.device(device.type, place) if isinstance(place, int) else torch.device(place)
+    except (RuntimeError, TypeError):  # such as "disk", or a mistake for the library to name
+        return None
+
+
+def _needs_plain_weights(module: nn.Module) -> bool:
+    """TorchScript, quantized layers and accelerate's own offloading."""
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or vars(module).get("hf_quantizer") is not None
+        or "_hf_hook" in vars(module)
+    )
