@@ -1,10 +1,267 @@
-"""Makes `import deepspeed` give `offload_core.deepspeed`."""
+"""Makes `import deepspeed` give `offload_core.deepspeed`, and fits the libraries that use DeepSpeed to it.
 
+The program has one engine, which the caller of `as_deepspeed` makes with `engine_options`.
+"""
+
+import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+import functools
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import multiprocessing.spawn
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import torch
+
+from offload_core._errors import UnsupportedError
+from offload_core._integrations._patching import Function, ModulePatch, wrapped
+
+#: The release whose interface the layer follows. Libraries choose their code paths by it.
+VERSION = "0.20.4"
+_LAYER = "offload_core.deepspeed"
+
+
+@dataclasses.dataclass
+class Run:
+    get_engine: Callable[[], Any]
+    #: The DeepSpeed config that the program has shown last: a dict or a path.
+    config: Any = None
+    #: The engine's options that the command line gives, or None until the engine is made.
+    given: Mapping[str, Any] | None = None
+    #: Whether a config has had its say on the engine. Later ones, such as a reference model's, have none.
+    is_configured: bool = False
+
+
+runs: list[Run] = []  # at most one
 
 
 @contextlib.contextmanager
 def as_deepspeed(get_engine: Callable[[], Any]) -> Iterator[None]:
-    yield
+    """Enter it before transformers is imported, which looks for DeepSpeed only once."""
+    with contextlib.ExitStack() as stack:
+        runs.append(Run(get_engine))
+        stack.callback(runs.pop)
+        stack.callback(_Finder().install().uninstall)
+        stack.enter_context(wrapped(multiprocessing.spawn, "get_preparation_data", _passing_on_the_finder))
+        stack.enter_context(wrapped(argparse._ActionsContainer, "add_argument", _giving_local_rank))
+        for patch in _PATCHES:
+            stack.enter_context(patch)
+        yield
+
+
+def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of the run's `Engine`: those given, and for the rest what the program's config asks for."""
+    if not runs:
+        return dict(given)
+    run = runs[-1]
+    config = run.config or _config_on_the_command_line()
+    asked = {} if config is None else _layer("._placement").run_options(config)
+    run.given, run.is_configured = {k: v for k, v in given.items() if v is not None}, config is not None
+    return {**asked, **run.given}
+
+
+def _layer(submodule: str = "") -> Any:
+    """It lies above this package, and is imported only for a program that asks for DeepSpeed."""
+    return importlib.import_module(_LAYER + submodule)
+
+
+def _config_on_the_command_line() -> str | None:
+    """Scripts often load their model before they hand over the config."""
+    words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
+    options = ("--deepspeed", "--deepspeed_config", "--deepspeed-config")
+    paths = [path for option, path in zip(words, words[1:], strict=False) if option in options]
+    return next((path for path in paths if path.endswith("json") and os.path.isfile(path)), None)
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        return f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {VERSION}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parents[1] / path
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Both names of a module give the same object."""
+
+    def install(self) -> "_Finder":
+        sys.meta_path.insert(0, self)
+        return self
+
+    def uninstall(self) -> None:
+        sys.meta_path.remove(self)
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == "deepspeed" and getattr(module, "__name__", "").startswith(_LAYER):
+                del sys.modules[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _installed_finder, ()
+
+    def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
+        if name.partition(".")[0] != "deepspeed":
+            return None
+        spec = importlib.util.find_spec(f"offload_core.{name}")
+        return spec and importlib.machinery.ModuleSpec(name, self, origin=spec.origin)
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(f"offload_core.{module.__name__}")
+
+    def find_distributions(self, context: Any = None) -> Iterable[importlib.metadata.Distribution]:
+        return [_Distribution()] if (getattr(context, "name", None) or "").lower() == "deepspeed" else []
+
+
+def _installed_finder() -> _Finder:
+    return _Finder().install()
+
+
+def _passing_on_the_finder(get_data: Function) -> Function:
+    """A spawned worker unpickles this, and then runs the script's imports."""
+    return lambda *args: {**get_data(*args), "deepspeed_finder": _Finder()}
+
+
+def _giving_local_rank(add_argument: Function) -> Function:
+    """DeepSpeed's launcher passes `--local_rank`, and torchrun does not."""
+
+    @functools.wraps(add_argument)
+    def hook(parser: object, *names: Any, **kwargs: Any) -> Any:
+        if "--local_rank" in names and (
+            "deepspeed" in sys.modules or any(word.startswith("--deepspeed") for word in sys.argv[1:])
+        ):
+            kwargs.update(default=int(os.environ.get("LOCAL_RANK") or 0), required=False)
+        return add_argument(parser, *names, **kwargs)
+
+    return hook
+
+
+def _hooks(library_module: str, hooks: Mapping[str, Callable[[Function], Function]]) -> ModulePatch:
+    """Each hook goes around the function with that dotted name."""
+
+    @contextlib.contextmanager
+    def patch(module: ModuleType) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for path, hook in hooks.items():
+                *classes, name = path.split(".")
+                owner = getattr(module, classes[0], None) if classes else module
+                if hasattr(owner, name):
+                    stack.enter_context(wrapped(owner, name, hook))
+                else:  # only a program that uses DeepSpeed has to know
+                    _missing.add(f"{library_module}.{path}")
+            yield
+
+    return ModulePatch(library_module, patch)
+
+
+_missing: set[str] = set()
+
+
+def _noting_the_config(init: Function) -> Function:
+    @functools.wraps(init)
+    def hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        runs[-1].config = self.config  # whose "auto" values are filled in place
+
+    return hook
+
+
+def _with_a_process_group(select: Function) -> Function:
+    """accelerate counts on DeepSpeed's launcher, and calls collectives even in a lone process."""
+
+    @functools.wraps(select)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if _missing:
+            raise UnsupportedError(
+                f"offload run needs {min(_missing)} to stand in for DeepSpeed, and this version lacks it. Upgrade "
+                "offload-core, or pip install 'transformers>=5,<5.28' 'accelerate<1.17'."
+            )
+        _layer().init_distributed()
+        return select(*args, **kwargs)
+
+    return hook
+
+
+def _seeing_ranks_on_the_cpu(prepare_backend: Function) -> Function:
+    """Otherwise each rank would take itself for the only one, and all would train on the same data."""
+
+    @functools.wraps(prepare_backend)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        backend, kind = prepare_backend(*args, **kwargs)
+        uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        if backend is None and uses_deepspeed and os.environ.get("LOCAL_RANK", "-1") != "-1":
+            return "gloo", type(kind).MULTI_CPU
+        return backend, kind
+
+    return hook
+
+
+def _keeping_other_optimizers(to_deepspeed: Function) -> Function:
+    """accelerate replaces any optimizer with DeepSpeed's Adam, since DeepSpeed can offload no other."""
+
+    def hook(optimizer: torch.optim.Optimizer) -> Any:
+        group = optimizer.param_groups[0]
+        is_plain = type(optimizer) is torch.optim.AdamW and not (group["amsgrad"] or group["maximize"])
+        return to_deepspeed(optimizer) if is_plain else optimizer
+
+    return hook
+
+
+def _zero3_config() -> Any:
+    integration = sys.modules["transformers.integrations.deepspeed"]
+    return integration.deepspeed_config() if integration.is_deepspeed_zero3_enabled() else None
+
+
+def _making_a_zero3_model(make: Function, *, from_scratch: bool = False) -> Function:
+    """transformers' own way for ZeRO-3 reads the whole checkpoint into rank 0, so it takes its usual way."""
+
+    @functools.wraps(make)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        if (config := _zero3_config()) is None or torch.get_default_device().type == "meta":
+            return make(*args, **kwargs)
+        if (dtype := _layer("._config").Config(config).known_half_dtype) is not None:
+            kwargs.pop("torch_dtype", None)
+            kwargs["dtype"] = dtype
+        with runs[-1].get_engine().init() if from_scratch else contextlib.nullcontext():
+            return _marking(make)(*args, **kwargs)
+
+    return hook
+
+
+def _marking(change: Function) -> Function:
+    @functools.wraps(change)
+    def hook(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = change(owner, *args, **kwargs)
+        if _zero3_config() is not None:
+            model = next(
+                each
+                for each in (owner, *(result if isinstance(result, tuple) else [result]))
+                if isinstance(each, torch.nn.Module)
+            )
+            _layer("._attributes").mark(model.parameters())
+        return result
+
+    return hook
+
+
+_PATCHES = (
+    _hooks("accelerate.state", {"PartialState._prepare_backend": _seeing_ranks_on_the_cpu}),
+    _hooks("accelerate.utils.dataclasses", {"DeepSpeedPlugin.select": _with_a_process_group}),
+    _hooks("accelerate.utils.deepspeed", {"HfDeepSpeedConfig.__init__": _noting_the_config}),
+    _hooks("accelerate.accelerator", {"map_pytorch_optim_to_deepspeed": _keeping_other_optimizers}),
+    _hooks(
+        "transformers.modeling_utils",
+        {
+            "is_deepspeed_zero3_enabled": lambda _: lambda: False,
+            "PreTrainedModel.from_pretrained": _making_a_zero3_model,
+            "PreTrainedModel._from_config": functools.partial(_making_a_zero3_model, from_scratch=True),
+            "PreTrainedModel.resize_token_embeddings": _marking,
+        },
+    ),
+)
