@@ -12,15 +12,12 @@ import importlib.abc
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-import multiprocessing.spawn
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-import torch
 
 from offload_core._errors import UnsupportedError
 from offload_core._integrations._patching import Function, ModulePatch, wrapped
@@ -51,7 +48,6 @@ def as_deepspeed(get_engine: Callable[[], Any]) -> Iterator[None]:
         runs.append(Run(get_engine))
         stack.callback(runs.pop)
         stack.callback(_Finder().install().uninstall)
-        stack.enter_context(wrapped(multiprocessing.spawn, "get_preparation_data", _passing_on_the_finder))
         stack.enter_context(wrapped(argparse._ActionsContainer, "add_argument", _giving_local_rank))
         for patch in _PATCHES:
             stack.enter_context(patch)
@@ -103,9 +99,6 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if name.partition(".")[0] == "deepspeed" and getattr(module, "__name__", "").startswith(_LAYER):
                 del sys.modules[name]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _installed_finder, ()
-
     def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
         if name.partition(".")[0] != "deepspeed":
             return None
@@ -117,15 +110,6 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def find_distributions(self, context: Any = None) -> Iterable[importlib.metadata.Distribution]:
         return [_Distribution()] if (getattr(context, "name", None) or "").lower() == "deepspeed" else []
-
-
-def _installed_finder() -> _Finder:
-    return _Finder().install()
-
-
-def _passing_on_the_finder(get_data: Function) -> Function:
-    """A spawned worker unpickles this, and then runs the script's imports."""
-    return lambda *args: {**get_data(*args), "deepspeed_finder": _Finder()}
 
 
 def _giving_local_rank(add_argument: Function) -> Function:
@@ -205,7 +189,9 @@ def _seeing_ranks_on_the_cpu(prepare_backend: Function) -> Function:
 def _keeping_other_optimizers(to_deepspeed: Function) -> Function:
     """accelerate replaces any optimizer with DeepSpeed's Adam, since DeepSpeed can offload no other."""
 
-    def hook(optimizer: torch.optim.Optimizer) -> Any:
+    def hook(optimizer: Any) -> Any:
+        import torch
+
         group = optimizer.param_groups[0]
         is_plain = type(optimizer) is torch.optim.AdamW and not (group["amsgrad"] or group["maximize"])
         return to_deepspeed(optimizer) if is_plain else optimizer
@@ -223,6 +209,8 @@ def _making_a_zero3_model(make: Function, *, from_scratch: bool = False) -> Func
 
     @functools.wraps(make)
     def hook(*args: Any, **kwargs: Any) -> Any:
+        import torch
+
         if (config := _zero3_config()) is None or torch.get_default_device().type == "meta":
             return make(*args, **kwargs)
         if (dtype := _layer("._config").Config(config).known_half_dtype) is not None:
@@ -242,7 +230,7 @@ def _marking(change: Function) -> Function:
             model = next(
                 each
                 for each in (owner, *(result if isinstance(result, tuple) else [result]))
-                if isinstance(each, torch.nn.Module)
+                if hasattr(each, "parameters") and not isinstance(each, type)
             )
             _layer("._attributes").mark(model.parameters())
         return result
