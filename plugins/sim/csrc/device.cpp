@@ -2,14 +2,17 @@
 // because torch calls them from destructors.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/version.h>
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
+#include <set>
+#include <utility>
 
 #include "backend.h"
 #include "timeline.h"
@@ -65,11 +68,44 @@ struct Allocator final : AllocatorBase {
     }
 };
 
-// torch sees one device with one stream, the compute stream, so its own events have nothing to order.
+// For `Tensor.pin_memory`. DistributedDataParallel asserts that the result calls itself pinned.
+struct PinnedAllocator final : c10::Allocator {
+    static PinnedAllocator& instance() {
+        static auto* const allocator = new PinnedAllocator;
+        return *allocator;
+    }
+    static void release(void* block) {
+        const std::lock_guard lock(instance().mutex);
+        instance().blocks.erase(block);
+        c10::free_cpu(block);
+    }
+
+    c10::DataPtr allocate(std::size_t nbytes) override {
+        void* block = c10::alloc_cpu(nbytes);
+        const std::lock_guard lock(mutex);
+        if (block) blocks.insert(block);
+        return {block, block, &release, c10::Device(c10::kCPU)};
+    }
+    void copy_data(void* destination, const void* source, std::size_t nbytes) const override {
+        default_copy_data(destination, source, nbytes);
+    }
+    bool owns(const void* block) {
+        const std::lock_guard lock(mutex);
+        return blocks.count(block);
+    }
+
+    std::mutex mutex;
+    std::set<const void*> blocks;
+};
+
+// All of torch's streams are the compute stream, so its events carry only the collective that they are
+// behind.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-    static c10::Stream only_stream() { return c10::Stream(c10::Stream::DEFAULT, device()); }
-    static void wait_for_compute() {
-        Timeline::instance().note_host_wait();
+    static c10::Stream stream(StreamId id) {
+        return c10::Stream(c10::Stream::UNSAFE, device(), static_cast<c10::StreamId>(id));
+    }
+    static void wait_for_compute(Tick behind) {
+        Timeline::instance().note_host_wait(behind);
         Trace::instance().add({"synchronize stream", "torch.Stream"});
     }
 
@@ -84,16 +120,26 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         setDevice(wanted);
         return device();
     }
-    c10::Stream getStream(c10::Device) const noexcept override { return only_stream(); }
-    c10::Stream getDefaultStream(c10::Device) const override { return only_stream(); }
-    c10::Stream getNewStream(c10::Device, int) const override { return only_stream(); }
-    c10::Stream exchangeStream(c10::Stream) const noexcept override { return only_stream(); }
+    c10::Stream getStream(c10::Device) const noexcept override { return stream(Timeline::torch_stream); }
+    c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
+    c10::Stream getNewStream(c10::Device, int) const override {
+        return stream(Timeline::instance().new_stream().id);
+    }
+    c10::Stream exchangeStream(c10::Stream next) const noexcept override {
+        return stream(std::exchange(Timeline::torch_stream, next.id()));
+    }
     bool queryStream(const c10::Stream&) const override { return true; }
-    void synchronizeStream(const c10::Stream&) const override { wait_for_compute(); }
-    void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
-    void block(void*, const c10::Stream&) const override {}
+    void synchronizeStream(const c10::Stream& stream) const override {
+        wait_for_compute(Timeline::instance().behind(stream.id()));
+    }
+    void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
+        *event = reinterpret_cast<void*>(Timeline::instance().behind(stream.id()));
+    }
+    void block(void* event, const c10::Stream& stream) const override {
+        Timeline::instance().put_behind(stream.id(), reinterpret_cast<Tick>(event));
+    }
     bool queryEvent(void*) const override { return true; }
-    void synchronizeEvent(void*) const override { wait_for_compute(); }
+    void synchronizeEvent(void* event) const override { wait_for_compute(reinterpret_cast<Tick>(event)); }
     void synchronizeDevice(c10::DeviceIndex) const override { Timeline::instance().synchronize_device(); }
 };
 
@@ -108,7 +154,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     at::Generator getNewGenerator(c10::DeviceIndex) const override {
         return at::detail::createCPUGenerator();
     }
-    c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+    c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
+    bool isPinnedPtr(const void* data) const override { return PinnedAllocator::instance().owns(data); }
     void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t nbytes) const override {
         c10::DataPtr resized = allocator()->allocate(nbytes);
         copy_within_device(resized.get(), storage.data(), std::min(nbytes, storage.nbytes()));

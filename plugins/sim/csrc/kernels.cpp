@@ -28,12 +28,7 @@ bool accepts_host_tensor(std::string_view op, std::string_view argument) {
 }
 
 void note_access(const at::Tensor& tensor, bool writes, const char* op) {
-    if (tensor.numel() == 0) return;
-    const auto itemsize = tensor.element_size();
-    const auto begin =
-        reinterpret_cast<Address>(tensor.storage().data()) + tensor.storage_offset() * itemsize;
-    const auto nbytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), itemsize);
-    Timeline::instance().compute({begin, begin + nbytes}, writes, op);
+    if (tensor.numel() > 0) Timeline::instance().compute(range_of(tensor), writes, op);
 }
 
 at::Tensor laid_out_like(const at::Tensor& model, c10::Storage storage, c10::DispatchKeySet keys) {
@@ -215,6 +210,19 @@ at::Tensor& set_empty(at::Tensor& tensor) {
 
 }  // namespace
 
+Range range_of(const at::Tensor& tensor) {
+    const auto itemsize = tensor.element_size();
+    const auto begin =
+        reinterpret_cast<Address>(tensor.storage().data()) + tensor.storage_offset() * itemsize;
+    return {begin, begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), itemsize)};
+}
+
+at::Tensor host_view(const at::Tensor& tensor) {
+    c10::DataPtr borrowed(const_cast<void*>(tensor.storage().data()), c10::Device(c10::kCPU));
+    return laid_out_like(
+        tensor, {c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(borrowed)}, kHostKeys);
+}
+
 bool is_pinned(const at::Tensor& tensor) {
     const auto begin = reinterpret_cast<Address>(tensor.const_data_ptr());
     return Timeline::instance().is_pinned({begin, begin + 1});
@@ -254,6 +262,7 @@ void register_kernels() {
     aten.impl("empty.memory_format", &empty);
     aten.impl("empty_strided", &empty_strided);
     aten.impl("set_", &set_empty);
+    aten.impl("record_stream", [](at::Tensor&, c10::Stream) {});
 
     // These have no CPU kernel as such, but a generic one that picks its code by device type.
     const std::set<std::string> generic{"aten::copy_", "aten::convolution", "aten::convolution_backward",

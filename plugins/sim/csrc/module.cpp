@@ -53,6 +53,8 @@ PYBIND11_MODULE(_native, module) {
     module.def("host_waits", [] { return timeline.host_waits(); });
     module.def("pinned_bytes", [] { return timeline.usage().pinned_bytes; });
 
+    sim::bind_process_group(module);
+
     static auto& trace = sim::Trace::instance();
     module.def("make_hollow", &sim::make_hollow);
     module.def("trace", [](const std::string& kind, const std::string& name) { trace.add({kind, name}); });

@@ -1,11 +1,13 @@
 #include "timeline.h"
 
 #include <pthread.h>
+#include <pybind11/pybind11.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "trace.h"
@@ -48,7 +50,9 @@ std::string describe(const Access& access) {
 template <typename Access>
 std::string describe_race(const Access& earlier, const Access& later) {
     return "sim: " + describe(later) + " races with the earlier " + describe(earlier) +
-           "; record an event after the earlier one and wait for it first";
+           (std::strstr(earlier.what, "collective")
+                ? "; call wait() on its work first"
+                : "; record an event after the earlier one and wait for it first");
 }
 
 template <typename Item, typename Predicate>
@@ -63,7 +67,11 @@ Timeline& Timeline::instance() {
     static Timeline* const timeline = [] {
         auto* created = new Timeline;
         const auto unlock = [] { instance().mutex_.unlock(); };
-        pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+        pthread_atfork([] { instance().mutex_.lock(); }, unlock,
+                       [] {
+                           instance().finished_ = instance().launched_.load();
+                           instance().mutex_.unlock();
+                       });
         return created;
     }();
     return *timeline;
@@ -94,12 +102,14 @@ void Timeline::free(void* memory) noexcept {
     std::lock_guard lock(mutex_);
     const auto entry = blocks_.extract(reinterpret_cast<Address>(memory));
     const Block& block = entry.mapped();
+    usage_.allocated_bytes -= block.range.size();
     try {
         check(block, compute_, Access{compute_.id, ++now_, block.range, true, "free"});
     } catch (const RaceError& error) {
         findings_.emplace_back(error.what());
+        // Leaked, because a collective may yet write to it.
+        if (finished_ < launched_) return;
     }
-    usage_.allocated_bytes -= block.range.size();
     if (block.is_hollow) {
         munmap(memory, block.range.size());
     } else {
@@ -167,6 +177,7 @@ void Timeline::compute(Range device, bool writes, const char* what) {
 }
 
 void Timeline::copy(Stream& stream, Range device, Range host, bool to_host) {
+    if (!is_pinned(host)) block_until_finished(behind(stream.id ? stream.id : torch_stream));
     std::lock_guard lock(mutex_);
     // Drivers stage unpinned memory, and are finished with it when the call returns.
     const bool asynchronous = pinned(host);
@@ -216,14 +227,16 @@ void Timeline::copy(Stream& stream, Range device, Range host, bool to_host) {
 }
 
 Event Timeline::record(Stream& stream) {
+    const Tick collective = behind(stream.id ? stream.id : torch_stream);
     std::lock_guard lock(mutex_);
-    Event event{stream.awaited, ++now_};
+    Event event{stream.awaited, ++now_, collective};
     event.clock[stream.id] = event.id;
     Trace::instance().add({"record", "", stream.id, event.id});
     return event;
 }
 
 void Timeline::wait(Stream& stream, const Event& event) {
+    put_behind(stream.id ? stream.id : torch_stream, event.behind);
     std::lock_guard lock(mutex_);
     merge(stream.awaited, event.clock);
     Trace::instance().add({"wait", "", stream.id, event.id});
@@ -236,6 +249,7 @@ bool Timeline::done(const Event& event) {
 }
 
 void Timeline::synchronize(const Event& event) {
+    block_until_finished(event.behind);
     std::lock_guard lock(mutex_);
     const bool waits = !host_knows(event);
     host_waits_ += waits;
@@ -245,12 +259,65 @@ void Timeline::synchronize(const Event& event) {
 }
 
 void Timeline::synchronize_device() {
+    while (finished_ < launched_) block_until_finished(launched_);
     std::lock_guard lock(mutex_);
     ++host_waits_;
     Trace::instance().add({"synchronize device", "device"});
     idle_at_ = now_;
     host_clock_.clear();
     land_known_flights();
+}
+
+void Timeline::note_host_wait(Tick behind) {
+    ++host_waits_;
+    block_until_finished(behind);
+}
+
+Event Timeline::launch_collective(Stream& stream, const std::vector<Range>& reads,
+                                  const std::vector<Range>& writes, const std::string& op,
+                                  std::size_t nbytes) {
+    wait(stream, record(compute_));
+    {
+        std::lock_guard lock(mutex_);
+        const char* what = collective_names_.insert("collective " + op).first->c_str();
+        std::vector<Access> accesses;
+        for (const Range range : reads) accesses.push_back({stream.id, ++now_, range, false, what});
+        for (const Range range : writes) accesses.push_back({stream.id, ++now_, range, true, what});
+        if (hollow_) accesses.clear();
+        for (const Access& access : accesses) check(block_of(access.range, what), stream, access);
+        for (const Access& access : accesses) remember(block_of(access.range, what), access);
+        behind_[stream.id] = launched_ = ++now_;
+        Trace::instance().add({"collective", op, stream.id, 0, nbytes});
+    }
+    return record(stream);
+}
+
+void Timeline::finish_collective(Tick collective) {
+    std::lock_guard lock(mutex_);
+    finished_ = collective;
+    if (finished_ == launched_) behind_.clear();
+    progress_.notify_all();
+}
+
+Tick Timeline::behind(StreamId stream) {
+    if (finished_ == launched_) return 0;
+    std::lock_guard lock(mutex_);
+    return behind_[stream];
+}
+
+void Timeline::put_behind(StreamId stream, Tick collective) {
+    if (collective <= finished_) return;
+    std::lock_guard lock(mutex_);
+    behind_[stream] = std::max(behind_[stream], collective);
+}
+
+void Timeline::block_until_finished(Tick collective) {
+    if (collective <= finished_) return;
+    // A Python thread finishes them.
+    std::optional<pybind11::gil_scoped_release> release;
+    if (PyGILState_Check()) release.emplace();
+    std::unique_lock lock(mutex_);
+    progress_.wait(lock, [&] { return collective <= finished_; });
 }
 
 bool Timeline::host_knows(StreamId stream, Tick tick) const {

@@ -6,13 +6,19 @@
 // Host side: a copy stays in flight until the host synchronizes with an event that covers it. Until then a
 // download's destination holds poison, and an upload's source must not change. Blocking calls such as
 // `item()` synchronize nothing here, because the contract does not let a caller rely on them.
+//
+// Collectives are the one thing that really takes time: they finish in launch order, when the peers have
+// come. A stream that waits for an unfinished one is behind it, and a host that waits for that stream really
+// blocks.
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -47,6 +53,7 @@ struct Stream {
 struct Event {
     Clock clock;
     Tick id;
+    Tick behind = 0;
 };
 
 struct Usage {
@@ -88,8 +95,17 @@ class Timeline {
     void synchronize(const Event& event);
     void synchronize_device();
     // A call that blocks on a real device until compute has caught up, such as `item()`.
-    void note_host_wait() { ++host_waits_; }
+    void note_host_wait(Tick behind);
+    void note_host_wait() { note_host_wait(behind(torch_stream)); }
     std::uint64_t host_waits() const { return host_waits_; }
+
+    // torch's streams all count as the compute stream, except in which collective they are behind.
+    static inline thread_local StreamId torch_stream = 0;
+    Event launch_collective(Stream& stream, const std::vector<Range>& reads, const std::vector<Range>& writes,
+                            const std::string& op, std::size_t nbytes);
+    void finish_collective(Tick collective);
+    Tick behind(StreamId stream);
+    void put_behind(StreamId stream, Tick collective);
 
   private:
     static constexpr std::size_t kHollowBytes = 256 << 10;
@@ -124,6 +140,7 @@ class Timeline {
     void check(const Block& block, const Stream& stream, const Access& access) const;
     void remember(Block& block, const Access& access) const;
     bool pinned(Range host) const;
+    void block_until_finished(Tick collective);
     void land(Flight& flight);
     void land_known_flights();
 
@@ -139,6 +156,11 @@ class Timeline {
     std::vector<Flight> flights_;
     std::vector<std::string> findings_;
     Usage usage_;
+    std::set<std::string> collective_names_;
+    std::map<StreamId, Tick> behind_;
+    std::atomic<Tick> launched_ = 0;
+    std::atomic<Tick> finished_ = 0;
+    std::condition_variable progress_;
     std::atomic<std::uint64_t> host_waits_ = 0;
 };
 

@@ -3,8 +3,9 @@
 from accelerators import Accelerator, hookimpl
 from offload_sim._accelerator import SimAccelerator
 from offload_sim._hollow import Command, HollowAccelerator
+from offload_sim._process_group import Collective
 
-__all__ = ["Command", "HollowAccelerator", "SimAccelerator"]
+__all__ = ["Collective", "Command", "HollowAccelerator", "SimAccelerator"]
 
 
 @hookimpl

@@ -8,7 +8,7 @@ import torch
 
 import aio_kernels
 from accelerators import Accelerator, AcceleratorError, Event, MemoryInfo, Stream
-from offload_sim import _native, _torch_backend
+from offload_sim import _native, _process_group, _torch_backend
 
 
 class _SimEvent(Event):
@@ -52,11 +52,12 @@ _COMPUTE_STREAM = _SimStream(_native.compute_stream())
 
 
 class SimAccelerator(Accelerator):
-    """Constructing it adds the device type "sim" to torch, for the rest of the process."""
+    """Constructing it adds the device type and the process group "sim" to torch, for the rest of the process."""
 
     name = "sim"
     priority = -100
     api_version = 1
+    collective_backend = _torch_backend.DEVICE_TYPE
     _locks_memory = True
 
     @classmethod
@@ -72,6 +73,7 @@ class SimAccelerator(Accelerator):
         if reason := self.unavailable_reason():
             raise AcceleratorError(reason)
         _torch_backend.register()
+        _torch_backend.register_process_group(_process_group.create)
 
     @property
     def device(self) -> torch.device:
@@ -117,6 +119,10 @@ class SimAccelerator(Accelerator):
         each op whose result the host needs, such as `item`, `equal` and `nonzero`.
         """
         return _native.host_waits()
+
+    def collectives(self) -> list[_process_group.Collective]:
+        """What this process has launched on all its sim groups so far, in order."""
+        return list(_process_group.launched)
 
     def allocated_bytes(self) -> int:
         """The bytes under all sim tensors of the process."""

@@ -9,6 +9,8 @@ import torch
 from offload_sim import _native
 
 _initialized = True
+Stream = torch.Stream
+Event = torch.Event
 
 
 def is_available() -> bool:
@@ -34,6 +36,18 @@ def current_device() -> int:
 
 def device(device: object) -> contextlib.nullcontext[None]:
     return contextlib.nullcontext()
+
+
+def set_device(device: object) -> None:
+    """There is only one."""
+
+
+def current_stream(device: object = None) -> torch.Stream:
+    return torch.accelerator.current_stream()
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if stream is None else stream
 
 
 def synchronize(device: object = None) -> None:

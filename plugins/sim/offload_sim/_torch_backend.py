@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils import backend_registration
 
@@ -55,6 +57,29 @@ def register() -> torch.library.Library:
             library.impl("_grouped_mm", _grouped_mm, key)
     _native.register_backend(_LOWER_PRECISION_OPS, _FP32_OPS)
     return library
+
+
+@functools.cache
+def register_process_group(create: Callable[..., object]) -> None:
+    dist.Backend.register_backend(DEVICE_TYPE, create, extended_api=True, devices=[DEVICE_TYPE])
+    group_class: Any = dist.ProcessGroup
+    register_backend = group_class._register_backend
+    sequence_number = group_class._get_sequence_number_for_group
+
+    # torch does these two things for NCCL by name, and for no plugin.
+    def register_as_default(group: Any, device: torch.device, backend_type: Any, *backend: Any) -> None:
+        register_backend(group, device, backend_type, *backend)
+        if device.type == DEVICE_TYPE or group.name() == "undefined":
+            group._set_default_backend(backend_type)
+
+    def sequence_number_of_any(group: Any) -> Any:
+        device = torch.device(DEVICE_TYPE)
+        if device in group._device_types:
+            return group._get_backend(device)._get_sequence_number_for_group()
+        return sequence_number(group)
+
+    group_class._register_backend = register_as_default
+    group_class._get_sequence_number_for_group = sequence_number_of_any
 
 
 def fuse_attention() -> torch.library.Library:
