@@ -20,6 +20,8 @@ from offload_core._errors import ConfigError
 from offload_core._folders import Folder, checkpoint_folder, swap_folders
 from offload_core._integrations._loads import streaming
 from offload_core._integrations.kv_cache import page_kv_caches
+from offload_core._integrations._owners import note_owner
+from offload_core._integrations.trainers import watch_trainers
 from offload_core._loading import require_transformers
 from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
@@ -123,6 +125,7 @@ class Engine:
         self._stop_watching = watch_optimizers(
             self._pager, refuse_late_process_group if lacks_group else None
         )
+        self._remove_hooks = watch_trainers(self._pager, has_ranks=self._team is not None)
 
     @property
     def device(self) -> torch.device:
@@ -139,6 +142,7 @@ class Engine:
         else:
             self._team.roster.offload(module)
         page_kv_caches(self._pager, module)
+        note_owner(self, module)
         return module
 
     def from_pretrained(self, name_or_folder: Folder, model_class: Any = None, **kwargs: Any) -> Any:
@@ -202,24 +206,35 @@ class Engine:
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None = None,
         extra: Any = None,
+        *,
+        exclude_frozen: bool = False,
     ) -> None:
         """Save weights, optimizer state, random generators and `extra` to a folder, between two steps.
 
         A checkpoint that is already there stays whole until the new one is, whatever happens.
         `extra` is plain data and tensors, such as a step count and a scheduler's state dict.
+        With `exclude_frozen`, parameters that need no gradient are left out, and loading needs `strict=False`.
         """
         self._pager.check_usable()
-        save(self._pager, self._accelerator, self._crew, checkpoint_folder(path), model, optimizer, extra)
+        folder = checkpoint_folder(path)
+        save(self._pager, self._accelerator, self._crew, folder, model, optimizer, extra, exclude_frozen)
 
     def load_checkpoint(
-        self, path: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None
+        self,
+        path: Folder,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        strict: bool = True,
     ) -> Any:
         """Restore in place what `save_checkpoint` saved, drop the model's gradients, and return `extra`.
 
         A damaged or unsuitable checkpoint raises `CheckpointError` before anything changes.
+        Without `strict`, the model keeps what the checkpoint lacks, and what only that has is passed over.
         """
         self._pager.check_usable()
-        return load(self._pager, self._accelerator, self._crew, checkpoint_folder(path), model, optimizer)
+        folder = checkpoint_folder(path)
+        return load(self._pager, self._accelerator, self._crew, folder, model, optimizer, strict)
 
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""
@@ -247,6 +262,7 @@ class Engine:
         finally:
             self._pager.close()
             self._stop_watching()
+            self._remove_hooks()
 
 
 def host_budget(size: Size | None, setting: str, ranks: int) -> tuple[int, int]:
