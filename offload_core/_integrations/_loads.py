@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from offload_core._errors import LoadError
 from offload_core._integrations._patching import Function
 from offload_core._paging.pager import Pager
@@ -17,6 +19,7 @@ from offload_core._paging.pager import Pager
 class Request:
     pager: Pager
     refuses_quantized: bool
+    may_move_to: torch.device | None = None
 
 
 request: ContextVar[Request | None] = ContextVar("request", default=None)

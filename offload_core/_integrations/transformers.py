@@ -57,7 +57,9 @@ def _load(wish: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> A
     # With a device map, transformers would reserve the whole model's size on the device.
     if names_device(kwargs.get("device_map"), wish.pager.device):
         del kwargs["device_map"]
-    if wish.pager.device.type not in _HUB_KERNEL_DEVICES and kwargs.get("use_kernels") is None:
+    if (wish.may_move_to or wish.pager.device).type not in _HUB_KERNEL_DEVICES and kwargs.get(
+        "use_kernels"
+    ) is None:
         kwargs["use_kernels"] = False
     with loading_weights():
         return from_pretrained(**kwargs)

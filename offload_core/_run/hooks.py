@@ -33,7 +33,9 @@ def install() -> None:
     _hooks.enter_context(ModulePatch("peft.tuners.tuners_utils", _peft_hooks))
     for library, name in ("transformers", "modeling_utils"), ("diffusers", "models.modeling_utils"):
         _hooks.enter_context(ModulePatch(f"{library}.{name}", functools.partial(_loading_hooks, library)))
-    _hooks.enter_context(as_deepspeed(lambda: _placement().shared_engine()))
+    _hooks.enter_context(
+        as_deepspeed(lambda: _placement().shared_engine(), lambda *a: _placement().count(*a))
+    )
 
 
 def _placement() -> "Placement":
@@ -64,8 +66,26 @@ def _torch_hooks(torch: ModuleType) -> Iterator[None]:
         wrapped(torch.nn.Module, "xpu", _through("move_to_type", "xpu")),
         wrapped(torch.nn.parallel.DistributedDataParallel, "__init__", _through("replicate")),
         wrapped(torch.optim.Adam, "step", _streamed),
+        wrapped(torch.distributed, "all_reduce", _through_a_copy),
+        wrapped(torch.distributed, "broadcast", _through_a_copy),
     ):
         yield
+
+
+def _through_a_copy(collective: Function) -> Function:
+    """For a program that averages its gradients by hand."""
+
+    @functools.wraps(collective)
+    def hook(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        paged = sys.modules.get("offload_core._tensor.paged")
+        if paged is None or not isinstance(tensor, paged.PagedTensor):
+            return collective(tensor, *args, **kwargs)
+        if (work := collective(plain := paged.plain_copy(tensor), *args, **kwargs)) is not None:
+            work.wait()
+        tensor.data.copy_(plain)
+        return work
+
+    return hook
 
 
 def _streamed(step: Function) -> Function:

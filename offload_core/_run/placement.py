@@ -21,8 +21,9 @@ from offload_core import _torch_private
 from offload_core._construction import is_building
 from offload_core._engine import Engine
 from offload_core._folders import swap_folders
-from offload_core._integrations._loads import streaming
+from offload_core._integrations._loads import Request, requesting
 from offload_core._integrations._patching import Function
+from offload_core._integrations.deepspeed import engine_options, zero3_config
 from offload_core._loading import QuantizedError
 from offload_core._ranks import is_data_parallel
 from offload_core._ranks.process_group import has_other_ranks, select_device
@@ -58,23 +59,28 @@ def _paused() -> Iterator[None]:
 
 
 class Placement:
-    """The public methods stand in for a library's function, which they are given first."""
+    """A method that stands in for a library's function is given that first."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
         self._lock = threading.RLock()
-        self._engines: dict[tuple[torch.device, bool], Engine] = {}  # by device, and whether ranks share it
+        # By device, whether the ranks share it, and options, which a DeepSpeed config may change.
+        self._engines: dict[tuple[torch.device, bool, str], Engine] = {}
         self._counted = WeakIdKeyDictionary()
         register_optimizer_step_post_hook(lambda *_: report.tell())
 
     def load(self, from_pretrained: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = _device_of_map(kwargs.get("device_map")) if self._is_active() else None
         if device is not None and self._serves(device) and not any(map(kwargs.get, _OWN_PLACEMENTS)):
-            engine = self._engine(device)
+            is_zero3 = (
+                hasattr(args[0], "config_class") and zero3_config() is not None
+            )  # transformers' own rule
+            engine = self.shared_engine() if is_zero3 else self._engine(device)
+            wish = Request(engine._pager, refuses_quantized=True, may_move_to=get_accelerator().device)
             with contextlib.suppress(QuantizedError), _paused():
-                with engine.init(), streaming(engine._pager, refuses_quantized=True):
+                with engine.init(), requesting(wish):
                     loaded = from_pretrained(*args, **{**kwargs, "device_map": None})
-                self._count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
+                self.count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
                 return loaded
         with _paused():
             return from_pretrained(*args, **kwargs)
@@ -144,7 +150,7 @@ class Placement:
 
     def _serves(self, device: torch.device) -> bool:
         """A process pages for the host and for one device."""
-        own = next((place for place, _ in self._engines if place != CPU), None)
+        own = next((place for place, *_ in list(self._engines) if place != CPU), None)
         if device.type == "cpu" or own is None:
             return device.type in ("cpu", get_accelerator().device.type)
         return _with_index(device) == own
@@ -156,24 +162,22 @@ class Placement:
     def _engine(self, device: torch.device, *, is_shared: bool = False) -> Engine:
         device, accelerator = _with_index(device), get_accelerator()
         with self._lock:
-            if (device, is_shared) not in self._engines:
-                if device != CPU:
-                    select_device(accelerator, device.index)
-                engine = self._engines[device, is_shared] = Engine(
-                    accelerator=accelerator if device.type == accelerator.device.type else "cpu",
-                    distributed=is_shared,
-                    **self._report.job.options,
-                )
+            if device != CPU:
+                select_device(accelerator, device.index)
+            options = engine_options(self._report.job.options)
+            if (key := (device, is_shared, repr(options))) not in self._engines:
+                backend = accelerator if device.type == accelerator.device.type else "cpu"
+                self._engines[key] = Engine(**options, accelerator=backend, distributed=is_shared)
                 if not is_shared:
-                    provisional.add(engine._pager)
-            return self._engines[device, is_shared]
+                    provisional.add(self._engines[key]._pager)
+            return self._engines[key]
 
     def _offload(self, module: nn.Module, engine: Engine) -> None:
         with _paused():
             engine.offload(module)
-        self._count(module, engine)
+        self.count(module, engine)
 
-    def _count(self, module: nn.Module, engine: Engine) -> None:
+    def count(self, module: nn.Module, engine: Engine) -> None:
         report, weights = self._report, [w for w in module.parameters() if isinstance(w, PagedTensor)]
         if not weights:
             return
@@ -182,12 +186,11 @@ class Placement:
         report.nbytes += sum(weight.nbytes for weight in new)
         if len(new) == len(weights):
             report.models[type(module).__name__] += 1
-        options = report.job.options
+        options = engine_options(report.job.options)
         budget = format_size(options["host_memory"]) + " of " if "host_memory" in options else ""
         folders = ", ".join(map(str, swap_folders(options.get("nvme_path"))))
-        report.place = (
-            f"between {'' if engine.device == CPU else f'{engine.device}, '}{budget}RAM and {folders}"
-        )
+        devices = "".join({f"{device}, " for device, *_ in list(self._engines) if device != CPU})
+        report.place = f"between {devices}{budget}RAM and {folders}"
         if has_other_ranks():
             report.place += f", on rank {dist.get_rank()} of {dist.get_world_size()}"
             report.is_due &= dist.get_rank() == 0
@@ -216,9 +219,10 @@ def _device_of_map(device_map: Any) -> torch.device | None:
 
 
 def _needs_plain_weights(module: nn.Module) -> bool:
-    """TorchScript, quantized layers and accelerate's own offloading."""
+    """TorchScript, quantized layers, accelerate's own offloading, and memory that other processes see."""
     return (
         isinstance(module, torch.jit.ScriptModule)
         or vars(module).get("hf_quantizer") is not None
         or "_hf_hook" in vars(module)
+        or any(weight.is_cpu and weight.is_shared() for weight in module.parameters(recurse=False))
     )

@@ -1,0 +1,56 @@
+"""Ranks that start their own process group, and train only one of their models together."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from tests.run.programs.trainers import with_a_trainer
+
+
+def load():
+    return transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+
+
+def loss_of(model):
+    tokens = torch.randint(200, (2, 16))
+    return model(tokens, labels=tokens).loss
+
+
+def train(model, steps, by_hand=False):
+    optimizer, losses = torch.optim.AdamW(model.parameters()), []
+    for _ in range(steps):
+        (loss := loss_of(model)).backward()
+        for weight in model.parameters() if by_hand else ():
+            dist.all_reduce(weight.grad)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+together = load()
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(rank)
+numbers = train(load(), steps=2 + rank)  # each its own
+if rank == 0:
+    numbers.append(loss_of(load()).item())
+dist.barrier()
+numbers += train(load(), steps=2, by_hand=True)
+numbers += with_a_trainer(sys.argv[1])
+numbers += train(nn.parallel.DistributedDataParallel(together), steps=3)
+if rank == 0:
+    numbers.append(loss_of(together).item())
+dist.barrier()
+dist.destroy_process_group()
+if rank == 0:
+    together.save_pretrained("tuned")
+    numbers.append(loss_of(type(together).from_pretrained("tuned")).item())
+is_split = getattr(together.lm_head.weight, "_sharing", None) is not None
+Path(f"rank{rank}.json").write_text(json.dumps([numbers, is_split]))

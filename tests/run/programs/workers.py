@@ -1,0 +1,22 @@
+import atexit
+
+import torch
+from torch import nn
+
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        encoder = nn.Linear(128, 128).to("cpu")  # a worker's own
+        return encoder(torch.full((128,), index**2.0)).detach()
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model = nn.Linear(128, 128).to("cpu")
+    atexit.register(lambda: print(model.weight.sum().item()))
+    for method in ("fork", "spawn", "forkserver"):
+        for batch in torch.utils.data.DataLoader(Squares(), num_workers=1, multiprocessing_context=method):
+            print(model(batch).sum().item())
