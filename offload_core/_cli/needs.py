@@ -4,7 +4,6 @@ The rules for the heap's waste are fitted to runs. benchmarks/plan_check.py chec
 """
 
 from dataclasses import dataclass
-from statistics import median_low
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ _TOKENIZER_BYTES_PER_WORD = 600
 # Code that only a real step touches, and the buffers of the libraries that it calls.
 _RUNTIME_BYTES = 22 * MIB
 _IO_RING_BYTES = 24 * MIB
-# The process groups and the courier: threads, each with a heap whose top is never trimmed.
+# The process groups and the rendezvous: threads, each with a heap whose top is never trimmed.
 _RANK_BYTES = 40 * MIB
 # What glibc keeps of freed activations, or else of freed gradients, between two trims.
 _ACTIVATION_WASTE, _MAX_ACTIVATION_WASTE_BYTES = 0.4, 128 * MIB
@@ -42,44 +41,26 @@ class Needs:
 
 
 def cache_bytes(job: Planning, budget_bytes: int, *, computes_there: bool) -> int:
-    gathers_there = computes_there and job.ranks > 1 and job.partition_weights
-    return budget.cache_share(budget_bytes) if gathers_there else budget_bytes
+    is_divided = computes_there and job.ranks > 1
+    return (
+        budget.divide(budget_bytes, shards_weights=job.partition_weights)[0] if is_divided else budget_bytes
+    )
 
 
-class Transit:
-    """The plain memory that weights and gradients take on their way between ranks, on the side that computes."""
-
-    def __init__(self, model: Any, job: Planning, cache_bytes: int, *, is_on_host: bool) -> None:
-        self._cache_bytes, self._ranks, self.is_on_host = cache_bytes, job.ranks, is_on_host
-        self.chunk_bytes = budget.chunk_bytes(cache_bytes)
-        shared = _paged_weights(model) if job.ranks > 1 else []
-        self._gathered = [self._piece(weight.nbytes) for weight in shared if job.partition_weights]
-        self._averaged_bytes = Footprint.of(shared).trained
-        self.bytes_per_batch = (
-            self._averaged_bytes + 2 * sum(w.nbytes for w in shared) * job.partition_weights
-        )
-
-    def gathering(self, weight_bytes: int) -> int:
-        """While an op uses a weight: that, those asked for ahead, and gloo's own copy of the one on its way."""
-        if not self._gathered or weight_bytes < MIN_PAGED_BYTES:
-            return 0
-        piece = self._piece(weight_bytes)
-        ahead = budget.MAX_GATHERS_AHEAD * (piece if piece < weight_bytes else median_low(self._gathered))
-        room = budget.gathering_bytes(self._cache_bytes)
-        return max(piece, min(piece + ahead, room)) + piece * self.is_on_host
-
-    def averaging(self, gradient_bytes: int) -> int:
-        """While a gradient is sent: the chunks that wait, the newest, what comes in for one, and its sum."""
-        if not self._averaged_bytes or gradient_bytes < MIN_PAGED_BYTES:
-            return 0
-        chunk = min(gradient_bytes, self.chunk_bytes)
-        # The courier keeps up with the backward pass, so only the chunks of one gradient queue.
-        waiting = min(max(budget.backlog_bytes(self._cache_bytes), chunk) + chunk, gradient_bytes)
-        return waiting + chunk + chunk // self._ranks
-
-    def _piece(self, nbytes: int) -> int:
-        """A weight that exceeds the cache is used in tiles."""
-        return nbytes if nbytes <= self._cache_bytes else matrix_tile_bytes(self._cache_bytes)
+def transit_bytes(model: Any, job: Planning, budget_bytes: int, cached_bytes: int) -> int:
+    """The plain memory of gathered weights, which stay while there is room, and of gradients on their way."""
+    if job.ranks == 1:
+        return 0
+    cache, transit = budget.divide(budget_bytes, shards_weights=job.partition_weights)
+    sizes = [(name, w.nbytes) for name, w in model.named_parameters() if w.nbytes >= MIN_PAGED_BYTES]
+    largest = max(sum(bucket.values()) for bucket in budget.buckets(sizes, transit))
+    moving = (budget.BUCKETS_IN_TRANSIT - 2) * min(largest, transit // budget.BUCKETS_IN_TRANSIT)
+    kept = (
+        min(sum(nbytes for _, nbytes in sizes), budget_bytes - cached_bytes - moving) * job.partition_weights
+    )
+    # A weight that exceeds a bucket travels alone, and one that exceeds the cache in tiles. gloo copies each.
+    alone = max((n if n <= cache else matrix_tile_bytes(cache) for _, n in sizes), default=0)
+    return max(kept, alone) + max(moving, alone)
 
 
 def process_bytes(

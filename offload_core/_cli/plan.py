@@ -89,28 +89,29 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     space = needs.estimate(model, job, saved_dtype, host_bytes, device_budget)
     host_cache = needs.cache_bytes(job, host_bytes, computes_there=is_on_host)
     computing_cache = needs.cache_bytes(job, device_budget or host_bytes, computes_there=True)
-    transit = needs.Transit(model, job, computing_cache, is_on_host=is_on_host)
     saved = SavedTensors(model)
-    work = rehearse(model, job.recipe, Placing(computing_cache, is_on_host, space.exceeds_cache), transit)
+    work = rehearse(model, job.recipe, Placing(computing_cache, is_on_host, space.exceeds_cache))
     paged_bytes = max(saved.nbytes - _room_for_activations(job, backend, device_budget), 0)
     # The backward pass brings each back for a moment.
     activation_bytes = work.peak_bytes - max(min(paged_bytes, work.peak_bytes) - saved.largest_bytes, 0)
     if paged_bytes:
         space = needs.estimate(model, job, saved_dtype, host_bytes, device_budget, paged_bytes)
 
-    computing_bytes = activation_bytes + work.transit_bytes + space.unpaged_bytes
+    cached_bytes = space.host_cache_bytes if is_on_host else space.device_cache_bytes
+    transit_bytes = needs.transit_bytes(model, job, device_budget or host_bytes, cached_bytes)
+    computing_bytes = activation_bytes + transit_bytes + space.unpaged_bytes
     # This process has imported what a run would, and holds no tensor yet.
     process_bytes = needs.process_bytes(
         sum(resident()),
         config,
         activation_bytes=activation_bytes * is_on_host,
         gradient_bytes=footprint.trained * is_on_host,
-        transit_bytes=transit.bytes_per_batch * is_on_host,
+        transit_bytes=transit_bytes * is_on_host,
         cache_bytes=host_cache,
     )
     read = written = 0
     if space.exceeds_cache:
-        read, written = traffic.of_a_step(weights, work.touches, job, host_cache, transit)
+        read, written = traffic.of_a_step(weights, work.touches, job, host_cache, is_on_host)
     spilled = space.spilled_activation_bytes * job.recipe.accumulate
     read, written = read + spilled, written + spilled
     flops, moved = work.flops * job.recipe.accumulate, read + written

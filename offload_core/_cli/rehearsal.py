@@ -11,7 +11,6 @@ from torch.utils.flop_counter import flop_registry
 
 from offload_core._cli.display import without_logging
 from offload_core._cli.jobs import Recipe
-from offload_core._cli.needs import Transit
 from offload_core._cli.training import next_token_loss
 from offload_core._tensor.placing import Place, Placing
 from offload_core._torch_private import FakeTensorMode, TorchDispatchMode, in_backward
@@ -36,30 +35,28 @@ class Work(NamedTuple):
 
     peak_bytes: int  # activations, and gradients that are not paged yet
     flops: int
-    transit_bytes: int  # by how much weights and gradients on their way between ranks raise that peak
     touches: list[Touch]
 
 
-def rehearse(model: Any, recipe: Recipe, placing: Placing, transit: Transit) -> Work:
+def rehearse(model: Any, recipe: Recipe, placing: Placing) -> Work:
     """`model` is on the meta device, and is of no further use."""
     try:
         # torch logs a traceback for an op that fails, before it raises.
         with without_logging(), FakeTensorMode(allow_non_fake_inputs=True):
             _make_fake(model)
             tokens = torch.zeros(recipe.batch_size, recipe.sequence_length, dtype=torch.long)
-            with _Counter(model, placing, transit) as counter:
+            with _Counter(model, placing) as counter:
                 next_token_loss(model.train(), tokens, tokens).backward()
     except Exception as error:  # a model's code may need values, and can fail in any way without them
         logger.warning(
             "This model cannot run without its weights (%s), so its activations and time are a rule of thumb.",
             type(error).__name__,
         )
-        return _rule_of_thumb(model, recipe, transit)
-    transit_bytes = max(counter.peak_with_transit - counter.peak_bytes, 0)
-    return Work(counter.peak_bytes, counter.flops, transit_bytes, counter.touches)
+        return _rule_of_thumb(model, recipe)
+    return Work(counter.peak_bytes, counter.flops, counter.touches)
 
 
-def _rule_of_thumb(model: Any, recipe: Recipe, transit: Transit) -> Work:
+def _rule_of_thumb(model: Any, recipe: Recipe) -> Work:
     """Each matrix keeps its input and its output for the backward pass, which costs two forward passes."""
     tokens = recipe.batch_size * recipe.sequence_length
     matrices = [weight for weight in model.parameters() if weight.dim() >= 2]
@@ -72,7 +69,6 @@ def _rule_of_thumb(model: Any, recipe: Recipe, transit: Transit) -> Work:
     return Work(
         peak_bytes=tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices),
         flops=6 * tokens * sum(weight.numel() for weight in matrices),
-        transit_bytes=max(max(transit.gathering(w.nbytes), transit.averaging(w.nbytes)) for w in matrices),
         touches=forward + backward[::-1],
     )
 
@@ -91,10 +87,9 @@ def _make_fake(model: nn.Module) -> None:
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, model: nn.Module, placing: Placing, transit: Transit) -> None:
+    def __init__(self, model: nn.Module, placing: Placing) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.flops = self.peak_bytes = self.peak_with_transit = self._live_bytes = 0
-        self._transit = transit
+        self.flops = self.peak_bytes = self._live_bytes = 0
         self.touches: list[Touch] = []
         self._weights = weakref.WeakKeyDictionary(
             (weight.untyped_storage(), index) for index, weight in enumerate(model.parameters())
@@ -135,24 +130,14 @@ class _Counter(TorchDispatchMode):
             for tensor in args:
                 if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() in self._weights:
                     self._touch(tensor, Role.LOOK_UP if name == "embedding" else Role.READ)
-                    self._use_weight(tensor)
         return result
 
     def _touch(self, weight: torch.Tensor, role: Role) -> None:
         self.touches.append(Touch(self._weights[weight.untyped_storage()], role, in_backward()))
 
-    def _use_weight(self, weight: torch.Tensor) -> None:
-        # Unlike autograd, the engine is done with a large weight before it makes its gradient.
-        if not (in_backward() and weight.shape in self._large_shapes):
-            self._note_transit(self._transit.gathering(weight.nbytes))
-
     def _take_gradient(self, weight: torch.Tensor) -> None:
-        self._note_transit(self._transit.averaging(weight.nbytes))
         self._touch(weight, Role.GRADIENT)
         weight.grad = None
-
-    def _note_transit(self, nbytes: int) -> None:
-        self.peak_with_transit = max(self.peak_with_transit, self._live_bytes + nbytes)
 
     def _add(self, nbytes: int) -> None:
         self._live_bytes += nbytes

@@ -7,12 +7,12 @@ import torch
 
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Planning
-from offload_core._cli.needs import Transit
 from offload_core._cli.rehearsal import Role, Touch
 from offload_core._optim.update import state_dtype, state_names
 from offload_core._paging.block import Access, Block, Home, Kind, Span, choose_page_bytes
 from offload_core._paging.dry_run import dry_caches
 from offload_core._paging.order import Pass
+from offload_core._ranks.budget import BUCKETS_IN_TRANSIT
 from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._tensor.placing import Place, Placing
 from offload_core._tensor.tiles import tile_bytes_in
@@ -34,9 +34,9 @@ def of_a_step(
     touches: Sequence[Touch],
     job: Planning,
     cache_bytes: int,
-    transit: Transit,
+    is_on_host: bool,
 ) -> Traffic:
-    run = _Run(weights, job, cache_bytes, transit)
+    run = _Run(weights, job, cache_bytes, is_on_host)
     touches = [touch for touch in touches if weights[touch.weight].nbytes >= MIN_PAGED_BYTES]
     batches = min(job.recipe.accumulate, _MAX_BATCHES)
     warm, measured = _MANY_STEPS if 4 * cache_bytes > run.state_bytes else _FEW_STEPS
@@ -52,9 +52,9 @@ class _Run:
     """Uses blocks in the order, and in the pieces, that the tensor layer and AdamW would."""
 
     def __init__(
-        self, weights: Sequence[torch.Tensor], job: Planning, cache_bytes: int, transit: Transit
+        self, weights: Sequence[torch.Tensor], job: Planning, cache_bytes: int, is_on_host: bool
     ) -> None:
-        self._weights, self._ranks, self._transit = weights, job.ranks, transit
+        self._weights, self._ranks, self._is_on_host = weights, job.ranks, is_on_host
         self._is_partitioned = job.ranks > 1 and job.partition_weights
         self._budget_bytes = cache_bytes
         self.state_bytes = state_bytes = Footprint.of(weights).training_state // job.ranks
@@ -130,7 +130,7 @@ class _Run:
 
     @property
     def _placing(self) -> Placing:
-        return Placing(self._budget_bytes, self._transit.is_on_host, self._cache.is_short)
+        return Placing(self._budget_bytes, self._is_on_host, self._cache.is_short)
 
     def _take_gradient(self, index: int, is_looked_up: bool) -> None:
         """A large weight's comes in paged parts, one for a product and one for a look-up."""
@@ -161,7 +161,7 @@ class _Run:
             self._remove(parts)
 
     def _fill(self, index: int, gradient: Block) -> None:
-        chunk = self._transit.chunk_bytes // self._ranks * self._coarseness
+        chunk = self._budget_bytes // (BUCKETS_IN_TRANSIT * self._ranks) * self._coarseness
         if self._ranks > 1 and gradient.nbytes > chunk:  # it arrives in pieces, and with no norm
             starts = range(0, gradient.nbytes, chunk)
             parts = [Span(gradient, at, min(at + chunk, gradient.nbytes), Access.UPDATE) for at in starts]

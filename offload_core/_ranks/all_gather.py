@@ -11,6 +11,7 @@ from offload_core._paging.block import Window
 from offload_core._paging.pager import Pager
 from offload_core._paging.stats import Stats
 from offload_core._ranks import rendezvous
+from offload_core._ranks.budget import BUCKETS_IN_TRANSIT
 from offload_core._ranks.collectives import Wait
 from offload_core._ranks.schedule import Op, Request
 from offload_core._ranks.shard import Bucket, Piece, Shard
@@ -18,8 +19,6 @@ from offload_core._tensor.layout import CPU
 from offload_core._tensor.paged import PagedTensor
 from offload_core._torch_private import in_backward
 
-# Two are weights. The others are gradients, their copy and its sum, and a gathered bucket before it is split up.
-BUCKETS_IN_TRANSIT = 6
 BACKWARD = 1 << 40  # the position at which a backward pass ends; those of a forward pass count up from 0
 _LOOK_AHEAD, _MAX_REMEMBERED = 32, 1 << 16
 
@@ -40,7 +39,7 @@ class AllGather:
         self.stats = Stats()
         self.in_flight: tuple[list[Piece], Callable[[], Sequence[torch.Tensor]]] | None = None
         self._meeting, self._collectives, self._shards = meeting, meeting.collectives, meeting.shards
-        self._pager, self._transit_bytes = pager, transit_bytes
+        self._pager, self.transit_bytes = pager, transit_bytes
         self._kept: weakref.WeakKeyDictionary[Shard, None] = weakref.WeakKeyDictionary()  # oldest use first
         self._successors: dict[_Use | None, _Use | None] = {}
         self._use: _Use | None = None
@@ -97,7 +96,7 @@ class AllGather:
             self._successors[self._use], self._use, self._unit = None, None, None
             self._successors.pop(None, None)
             self.finish()
-            self._make_room(self._transit_bytes + self._spare_bytes if release else 0, ())
+            self._make_room(self.transit_bytes + self._spare_bytes if release else 0, ())
 
     def _demand(self, use: _Use, shard: Shard, patience: float) -> None:
         pieces = self._missing(use, shard)
@@ -138,7 +137,7 @@ class AllGather:
         """Gives up what is needed last. Only a forward pass in training is followed by its own reverse."""
         self._spare_bytes = min(self._meeting.spare_bytes, self._pager.spare_bytes)
         others_bytes = (BUCKETS_IN_TRANSIT - 2) * min(self.largest_bucket_bytes, self.bucket_bytes)
-        excess = self.kept_bytes + nbytes + others_bytes - self._transit_bytes - self._spare_bytes
+        excess = self.kept_bytes + nbytes + others_bytes - self.transit_bytes - self._spare_bytes
         shards, spared = list(self._kept) if excess > 0 else [], set(needed)
         for shard in shards if torch.is_grad_enabled() and not in_backward() else reversed(shards):
             if excess > 0 and shard.gathered and shard not in spared:

@@ -21,7 +21,7 @@ from offload_core._paging.pager import Pager
 from offload_core._paging.remote import Peers
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
-from offload_core._ranks import ops
+from offload_core._ranks import budget, ops
 from offload_core._ranks.all_gather import AllGather
 from offload_core._ranks.collectives import Collectives
 from offload_core._ranks.process_group import local_ranks
@@ -39,12 +39,6 @@ from offload_core._tensor.paged import PagedTensor, is_whole_block
 T = TypeVar("T")
 
 
-def divide_budget(nbytes: int, *, shards_weights: bool) -> tuple[int, int]:
-    """On the side that computes: bytes for the cache, and for weights and gradients in transit."""
-    transit_bytes = nbytes // (2 if shards_weights else 4)
-    return round_up(nbytes - transit_bytes, MIN_BUDGET_BYTES), transit_bytes
-
-
 class DataParallel(Peers, Crew):
     def __init__(
         self, accelerator: Accelerator, folders: Sequence[Path], settings: Settings, *, shards_weights: bool
@@ -52,11 +46,9 @@ class DataParallel(Peers, Crew):
         collectives = Collectives(accelerator)
         try:
             settings, swap = _agree(collectives, folders, settings, shards_weights)
-            budget: Any = "host_bytes" if accelerator.device.type == "cpu" else "device_bytes"
-            cache_bytes, transit_bytes = divide_budget(
-                getattr(settings, budget), shards_weights=shards_weights
-            )
-            self.pager = Pager(accelerator, swap, dataclasses.replace(settings, **{budget: cache_bytes}))  # type: ignore[arg-type]
+            side: Any = "host_bytes" if accelerator.device.type == "cpu" else "device_bytes"
+            cache_bytes, transit_bytes = budget.divide(getattr(settings, side), shards_weights=shards_weights)
+            self.pager = Pager(accelerator, swap, dataclasses.replace(settings, **{side: cache_bytes}))  # type: ignore[arg-type]
         except BaseException:
             collectives.close(on_device=True)
             raise

@@ -44,7 +44,7 @@ class Reducer:
 
     def watch(self, param: Param) -> None:
         weight = param.weight
-        self.params[param.number] = param
+        self.params[param.number] = params[weight] = param
         if weight.is_floating_point() or weight.is_complex():
             required, weight.requires_grad = weight.requires_grad, True  # it may be unfrozen later
             _torch_private.prepend_post_accumulate_hook(weight, untraced(self._on_gradient))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from torch.nn.modules import module as module_hooks
 from offload_core import _torch_private
 from offload_core._errors import ConfigError
 from offload_core._paging.block import Kind, Origin
+from offload_core._ranks import budget
 from offload_core._ranks.param import Param, can_shard, params
 from offload_core._ranks.reduce import Reducer
 from offload_core._ranks.shard import Bucket
@@ -26,9 +26,6 @@ from offload_core._tensor.paged import PagedTensor, is_ordinary, is_whole_block,
 from offload_core._tensor.passes import ModuleHook, untraced
 
 logger = logging.getLogger(__name__)
-
-MIN_BUCKET_BYTES = 8 * MIB  # a smaller collective costs mostly its latency
-_LAYER = re.compile(r"(.*?\.)?\d+\.")
 
 
 class Registry:
@@ -126,11 +123,13 @@ class Registry:
         self._newborn, named = [], [(name, w) for name, w in module.named_parameters() if _has_values(w)]
         if foreign := [name for name, w in named if w in params and params[w].context is not self._context]:
             raise ConfigError(f"Parameter {foreign[0]!r} is already shared by another engine. Use that one.")
-        new = [(name, weight) for name, weight in named if weight not in params]
-        for name, weight, bucket in self._in_buckets(new):
-            params[weight] = Param(self._context, next(self._numbers), weight, repr(name), bucket)
-            bucket.numbers.append(params[weight].number)
-            self._reducer.watch(params[weight])
+        new, all_gather = {name: w for name, w in named if w not in params}, self._context.all_gather
+        sizes = [(name, w.nbytes * isinstance(w, PagedTensor)) for name, w in new.items()]
+        for names in budget.buckets(sizes, all_gather.transit_bytes):
+            bucket = Bucket([next(self._numbers) for _ in names])
+            all_gather.largest_bucket_bytes = max(all_gather.largest_bucket_bytes, sum(names.values()))
+            for number, name in zip(bucket.numbers, names, strict=True):
+                self._reducer.watch(Param(self._context, number, new[name], repr(name), bucket))
         for name, weight in named:
             self.shard(weight, repr(name))
             params[weight].join_bucket()
@@ -139,7 +138,7 @@ class Registry:
                 if not params[weight].is_split and weight.nbytes > MIB:
                     _warn_of_shared_storage()
         with torch.inference_mode(False), torch.no_grad():
-            whole = (*new, *module.named_buffers())
+            whole = (*new.items(), *module.named_buffers())
             self._broadcast(
                 [(repr(name), t) for name, t in whole if _has_values(t) and storage_of(t) is None]
             )
@@ -148,22 +147,6 @@ class Registry:
             if hooked not in self._watched:
                 self._watched.add(hooked)
                 hooked.register_forward_pre_hook(_AdditionsHook(self, module), prepend=True)
-
-    def _in_buckets(
-        self, named: list[tuple[str, torch.Tensor]]
-    ) -> Iterator[tuple[str, torch.Tensor, Bucket]]:
-        """A layer is a numbered child. What comes before the first, and after the last, goes with that."""
-        all_gather, bucket, layer = self._context.all_gather, Bucket(), None
-        for name, weight in named:
-            nbytes, own_layer = weight.nbytes * isinstance(weight, PagedTensor), _LAYER.match(name)
-            is_next_layer = (
-                layer and own_layer and own_layer[0] != layer[0] and bucket.nbytes >= MIN_BUCKET_BYTES
-            )
-            if is_next_layer or (nbytes and bucket.nbytes + nbytes > all_gather.bucket_bytes):
-                bucket = Bucket()
-            layer, bucket.nbytes = own_layer or layer, bucket.nbytes + nbytes
-            all_gather.largest_bucket_bytes = max(all_gather.largest_bucket_bytes, bucket.nbytes)
-            yield name, weight, bucket
 
     def _page(self, plain: torch.Tensor) -> PagedTensor:
         """A sharded copy, which is never whole in the swap space."""

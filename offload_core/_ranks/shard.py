@@ -27,11 +27,10 @@ class Piece(NamedTuple):
 class Bucket:
     """Parameters, by number, that are gathered and reduced together."""
 
-    numbers: list[int] = dataclasses.field(default_factory=list)
+    numbers: list[int]
     shards: weakref.WeakValueDictionary[int, "Shard"] = dataclasses.field(
         default_factory=weakref.WeakValueDictionary
     )
-    nbytes: int = 0
 
 
 def share_of(numel: int, rank: int, ranks: int) -> slice:

@@ -15,12 +15,13 @@ from torch import nn
 import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core import ConfigError, DistributedError, StorageError
-from offload_core._ranks import collectives, rendezvous, schedule, step
+from offload_core._ranks import rendezvous, schedule, step
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
 from tests.ranks.launch import launch, on_ranks
 from tests.ranks.oracle import (
     WIDTH,
+    Branches,
     adamw,
     assert_models_train_alike,
     assert_trains_alike,
@@ -218,14 +219,16 @@ def test_an_engine_may_work_alone(rank):
 @on_ranks(2)
 def test_a_rank_takes_part_in_the_gathers_that_it_skips(rank):
     rendezvous.PATIENCE_SECONDS = 60  # or a busy machine would part them
-    with rank.engine() as engine, torch.no_grad():
-        reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(12))
-        extra, x = engine.offload(odd_mlp(1)), torch.randn(5, WIDTH)
-        with mock.patch.object(collectives.Collectives, "host_all_to_all") as serve:
-            if rank.number == 0:
-                extra(x)
-            assert_same(model(x), reference(x))
-        assert not serve.called
+    with rank.engine("128KiB") as engine, torch.no_grad():
+        reference, model = built_on_each_rank(rank, engine, Branches)
+        x, path, meeting = (
+            torch.randn(5, WIDTH),
+            [[0, 2, 3, 5], [0, 1, 4, 5]][rank.number],
+            engine._team._meeting,
+        )
+        with mock.patch.object(meeting, "read", wraps=meeting.read) as read_alone:
+            assert_same(model(x, path), reference(x, path))
+        assert not read_alone.called
 
 
 @on_ranks(2)
