@@ -50,7 +50,8 @@ def _run(rank, name, count, backend, folder):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.manual_seed(0)
         sim = resolve_accelerator("sim")
-        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
+        bound = {"device_id": sim.device} if backend == "sim" else {}
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count, **bound)
         globals()[name].body(sim, rank)
         sim.synchronize()
     except BaseException:

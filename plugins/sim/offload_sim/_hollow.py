@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from accelerators import Stream
-from offload_sim import _native, _torch_backend
+from offload_sim import _native, _process_group, _torch_backend
 from offload_sim._accelerator import SimAccelerator
 
 
@@ -21,6 +21,7 @@ class Command(NamedTuple):
     |---|---|
     | kernel, product, fp32 product, attention | `nbytes` read plus written, and `flops` |
     | upload, download | `nbytes`; `name` is the op's, "Stream.copy" or "unpinned" |
+    | collective | `nbytes` of its inputs or its outputs, whichever is more |
     | record, wait, query, synchronize event | `event` |
     | synchronize stream, synchronize device | |
     | host op, pin | `nbytes` |
@@ -40,6 +41,7 @@ class HollowAccelerator(SimAccelerator):
     """Constructing it makes large tensors meaningless for the rest of the process, on the host too.
 
     They have addresses and count against the capacity, but are never touched. No race is detected.
+    A process group of any size needs no other process: each peer is taken to give what this rank gives.
     """
 
     _locks_memory = False
@@ -74,4 +76,5 @@ class HollowAccelerator(SimAccelerator):
 @functools.cache
 def _make_hollow() -> torch.library.Library:
     _native.make_hollow()
+    _process_group.is_hollow = True
     return _torch_backend.fuse_attention()

@@ -50,6 +50,22 @@ class _Probe(NamedTuple):
     path: dict[str, str]
 
 
+class Mirror:
+    """For hollow sim: peers that need not exist, because they do just what this process does."""
+
+    def join(self, store: dist.Store, rank: int, ranks: list[int], timeout: float) -> Members:
+        return Members("", [], ranks)
+
+    def exchange(self, members: Members, header: Header, payload: Any, timeout: float) -> list[Any]:
+        return [payload] * len(members.ranks)
+
+    def check_open(self, group_key: str) -> None:
+        pass
+
+    def close(self, group_key: str, reason: str) -> None:
+        pass
+
+
 class Peers:
     def __init__(self) -> None:
         self.address = f"\0offload-sim-{secrets.token_hex(16)}"

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from offload_sim import _native
 from offload_sim._collectives import Call
-from offload_sim._peers import Header, MismatchError, Peers
+from offload_sim._peers import Header, Mirror, MismatchError, Peers
 
 _SHUTDOWN_SECONDS = 2
+_HOLLOW_ELEMENTS = 1 << 10  # as in csrc/hollow.cpp
 
 
 class Collective(NamedTuple):
@@ -29,6 +30,7 @@ class Collective(NamedTuple):
 
 
 launched: list[Collective] = []
+is_hollow = False
 
 
 def create(options: Any, backend_options: object) -> object:
@@ -39,7 +41,7 @@ class _Process:
     """What all groups share."""
 
     def __init__(self) -> None:
-        self.peers = Peers()
+        self.peers = Mirror() if is_hollow else Peers()
         self.launching = threading.RLock()
         self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="sim collectives", daemon=True).start()
@@ -78,6 +80,10 @@ class _Work:
         if self.blocks_host or timeout:
             _native.compute_stream().record().synchronize()
         return True
+
+    def finish(self) -> None:
+        _native.finish_collective(self.event)
+        self.finished.set()
 
     def result(self) -> list[Tensor]:
         return self.outputs
@@ -118,7 +124,12 @@ class _Group:
             self._unwaited = [each for each in self._unwaited if not each[0].event.done()]
             self._unwaited.append((work, call))
             launched.append(Collective(op, call.nbytes(), threading.current_thread(), self._name))
-            self._process.jobs.put(functools.partial(self._run, work, header, on_host))
+            if not is_hollow:
+                self._process.jobs.put(functools.partial(self._run, work, header, on_host))
+            elif all(tensor.numel() <= _HOLLOW_ELEMENTS for tensor in (*outputs, *inputs)):
+                self._run(work, header, on_host)
+            else:
+                work.finish()
         return work
 
     def _run(self, work: _Work, header: Header, call: Call) -> None:
@@ -129,8 +140,7 @@ class _Group:
             self._peers.close(self._members.key, work.error)
             if isinstance(error, MismatchError):
                 self._peers.close(error.their_group_key, work.error)
-        _native.finish_collective(work.event)
-        work.finished.set()
+        work.finish()
 
     def release(self, waited: _Work) -> None:
         """Compute now follows that collective, and with it all earlier ones of this group."""

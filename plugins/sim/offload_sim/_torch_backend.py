@@ -62,6 +62,8 @@ def register() -> torch.library.Library:
 @functools.cache
 def register_process_group(create: Callable[..., object]) -> None:
     dist.Backend.register_backend(DEVICE_TYPE, create, extended_api=True, devices=[DEVICE_TYPE])
+    # As for cuda. A new group inherits the default group's `device_id`, and fails without a backend for that.
+    dist.Backend.backend_capability["gloo"].append(DEVICE_TYPE)
     group_class: Any = dist.ProcessGroup
     register_backend = group_class._register_backend
     sequence_number = group_class._get_sequence_number_for_group
