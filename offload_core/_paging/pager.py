@@ -130,9 +130,14 @@ class Pager:
         with self.guard.lock:
             handles = list(self._handles)
         for handle in handles:
-            with self.guard.lock:  # for one at a time, so that other ranks can be served in between
-                while handle.pending is not None and handle.pending.can_resolve():
-                    handle.pending.resolve(handle)
+            while (pending := handle.pending) is not None and pending.can_resolve():
+                pending.resolve(handle)
+
+    def release_dependents(self) -> None:
+        """Before closing. If a block cannot be read now, what depends on it raises when it is used."""
+        for handle in [handle for handle in self._handles if handle.dependents]:
+            with contextlib.suppress(OffloadError, torch.OutOfMemoryError):
+                handle.release_dependents(closing=True)
 
     def settle(self) -> None:
         self.passes.settle_peers()
@@ -363,10 +368,7 @@ class Pager:
         with self.guard.lock:
             if not self.is_usable:
                 return
-            for handle in [handle for handle in self._handles if handle.dependents]:
-                # If it cannot be read now, what depends on it raises when it is used.
-                with contextlib.suppress(OffloadError, torch.OutOfMemoryError):
-                    handle.release_dependents(closing=True)
+            self.release_dependents()
             with self._exclusive():
                 self.guard.refusal = (
                     "This paged tensor's engine is closed. Save or copy what you need before "

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 class Remote(ABC):
     """Keeps a block's bytes in place of the caches. It needs the pager's lock, so its callers must not hold that."""
 
+    @property
+    @abstractmethod
+    def is_changing(self) -> bool:
+        """Whether the ranks are writing their shares, as in an optimizer's step."""
+
     @abstractmethod
     def dispatch(self, call: Any, rule: Callable[[Any], Any]) -> Any:
         """Run an op that has this block among its operands, by `rule` or in a better way."""

@@ -53,7 +53,7 @@ class AllGather:
 
     def window(self, label: Hashable, shard: Shard, start: int, stop: int, *, may_be_alone: bool) -> Window:
         """Memory that holds at least these bytes. It must not be written."""
-        if shard.nbytes <= self.bucket_bytes:
+        if shard.nbytes <= 2 * self.bucket_bytes + self._meeting.spare_bytes:
             start, stop = 0, shard.nbytes
         use = _Use(label, shard.name, start, stop)
         with self._meeting.lock:

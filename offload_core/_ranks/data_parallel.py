@@ -85,6 +85,9 @@ class DataParallel(Peers, Crew):
 
     @contextlib.contextmanager
     def overwriting(self, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+        for tensor in tensors:
+            assert isinstance(tensor, PagedTensor)
+            tensor._handle.release_dependents()
         with self._meeting.writing(("load", len(tensors)), "load a checkpoint"):
             yield [self._give_up_values(tensor) for tensor in tensors]
 
@@ -111,6 +114,7 @@ class DataParallel(Peers, Crew):
         self.registry.close()
         if has_failed := error is not None and not (isinstance(error, SystemExit) and not error.code):
             self.fail(f"It has ended with {error!r}.")
+        self.pager.release_dependents()
         self.settle(release=True)
         self._meeting.close()
         # After a failure, the device's group could wait for a collective that a dead rank never finishes.

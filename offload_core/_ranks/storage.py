@@ -81,7 +81,12 @@ class ShardedStorage(Shard, Remote):
         pager = self.context.pager
         like = torch.empty(self.share.stop - self.share.start, dtype=self.dtype, device="meta")
         self.local = new_paged(pager, like, pager.device, kind=kind, lineage=lineage, origin=origin)
+        self.local._handle.has_had_gradient = True  # so that no function of it is left to be computed later
         return self.local
+
+    @property
+    def is_changing(self) -> bool:
+        return self.context.rendezvous.is_writing
 
     def values(self) -> torch.Tensor:
         self.complete()
@@ -104,7 +109,7 @@ class ShardedStorage(Shard, Remote):
             memory = torch.empty(span.stop - span.start, dtype=torch.uint8, device=device)
         else:
             # Meanwhile the ranks change their shards with no barrier, so they must read together.
-            is_changing = context.rendezvous.is_writing or (self.owner is not None and in_backward())
+            is_changing = self.is_changing or (self.owner is not None and in_backward())
             window = context.all_gather.window(
                 label, self, span.start, span.stop, may_be_alone=not is_changing
             )

@@ -3,6 +3,7 @@
 Autograd keeps them until the backward pass. In pages they would be written out, though their sources are there already.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -61,7 +62,8 @@ class Derivation(Recomputed):
         return Window(result.untyped_storage(), -first * self._slice_bytes)
 
     def resolve(self, handle: Handle) -> None:
-        with handle.pager.guard.lock:
+        guard = handle.pager.guard  # other ranks cannot be served under its lock, and may have the sources
+        with guard.lock if guard.peers is None else contextlib.nullcontext():
             if handle.pending is not self:
                 return
             handle.pager.admit(handle.block)
@@ -139,14 +141,15 @@ def _is_frozen(tensor: torch.Tensor) -> bool:
         return False
     handle = tensor._handle
     is_trained = tensor.requires_grad or handle.has_had_gradient
+    if handle.block.remote is not None:  # a stored function of it would be whole on every rank
+        is_trained = handle.block.remote.is_changing
     return isinstance(handle.pending, Derivation) or (handle.block.kind is Kind.PARAMETERS and not is_trained)
 
 
 def _are_usual(call: Call, lead: PagedTensor) -> bool:
     pager = lead._handle.pager
     return (
-        pager.guard.peers is None  # other ranks would have to know of each read
-        and all(isinstance(t, PagedTensor) or is_ordinary(t) for t in call.tensors)
+        all(isinstance(t, PagedTensor) or is_ordinary(t) for t in call.tensors)
         and all(t.device == lead.device or (t.is_cpu and t.dim() == 0) for t in call.tensors)
         and all(t._handle.pager is pager and not t._handle.block.is_lent for t in call.paged)
         and not any(t.is_conj() or t.is_neg() for t in call.tensors)

@@ -334,9 +334,11 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 @untraced
 def _page_gradient(parameter: torch.Tensor) -> None:
     gradient = parameter.grad
-    if not isinstance(parameter, PagedTensor) or gradient is None or split_of(parameter) is not None:
+    if not isinstance(parameter, PagedTensor) or gradient is None:
         return
     parameter._handle.has_had_gradient = True
+    if split_of(parameter) is not None:
+        return
     is_final = parameter._sharing is None  # or it has yet to be averaged
     if is_final and parameter._take_gradient is not None and parameter._take_gradient(parameter):
         return

@@ -51,8 +51,7 @@ def lazy_product(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyTen
         and all((tensor.dtype, tensor.device) == (right.dtype, right.device) for tensor in args)
         and all(t.shape == (width,) and (is_ordinary(t) or isinstance(t, PagedTensor)) for t in addend)
     )
-    # Other ranks would have to know when this one needs the weight again.
-    if not (is_head and is_usual) or pager.guard.peers is not None or _torch_private.is_transform_active():
+    if not (is_head and is_usual) or _torch_private.is_transform_active():
         return None
     pager.check_usable()
     if pager.is_capturing():
