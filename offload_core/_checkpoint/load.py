@@ -38,6 +38,7 @@ def load(
     folder: Path,
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None,
+    strict: bool = True,
 ) -> Any:
     with contextlib.suppress(StorageError):  # loading is the way out of a damaged swap space
         pager.finish_pending()
@@ -46,7 +47,7 @@ def load(
         resources.callback(pager.settle)
         stream = resources.enter_context(contextlib.closing(Stream(accelerator, pager.settings)))
         job = _Load(pager, crew, folder, unwrapped(model), optimizer)
-        notes = crew.each("load a checkpoint", functools.partial(job.check, stream, resources))
+        notes = crew.each("load a checkpoint", functools.partial(job.check, stream, resources, strict))
         if any(names != notes[0][0] for names, _ in notes):
             raise CheckpointError(
                 f"The ranks have found different checkpoints in {folder}, or differ in passing optimizer=. "
@@ -76,12 +77,14 @@ class _Load:
         self._model, self._optimizer = model, optimizer
         self._allocate = functools.partial(_as_it_was, pager)
 
-    def check(self, stream: Stream, resources: contextlib.ExitStack) -> tuple[list[str], _ShareChecksums]:
+    def check(
+        self, stream: Stream, resources: contextlib.ExitStack, strict: bool
+    ) -> tuple[list[str], _ShareChecksums]:
         """Changes nothing. Returns what the other ranks need to know."""
         crew, optimizer, allocate = self._crew, self._optimizer, self._allocate
         with _refusing(self._folder):
             saved, self._readers = self._open(stream, resources)
-            self._model_load = ModelLoad(self._model, saved["model"], self._readers["model"])
+            self._model_load = ModelLoad(self._model, saved, self._readers["model"], strict)
             self._optimizer_load = None
             if optimizer is not None:
                 self._optimizer_load = OptimizerLoad(

@@ -1,5 +1,6 @@
 """A model's state dict, to and from a checkpoint."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -7,10 +8,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from offload_core._checkpoint.manifest import Manifest
 from offload_core._checkpoint.reader import Allocator, Reader
 from offload_core._checkpoint.values import Encoder, check_storable, reference_in
 from offload_core._errors import CheckpointError, ConfigError
 from offload_core._tensor.paged import PagedTensor
+
+logger = logging.getLogger(__name__)
 
 _NAMES_SHOWN = 3
 
@@ -22,9 +26,17 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return dict(model.named_children()).get("_orig_mod", model)
 
 
-def encode_model(model: nn.Module, encoder: Encoder) -> dict[str, Any]:
+def encode_model(model: nn.Module, encoder: Encoder, exclude_frozen: bool) -> dict[str, Any]:
+    """The manifest's `model` and `frozen`."""
     state = model.state_dict(keep_vars=True)
-    return {name: encoder.encode(value, f"The model's {name}", name) for name, value in state.items()}
+    frozen = [name for name, value in state.items() if _is_frozen(value)]
+    kept = {name: value for name, value in state.items() if not (exclude_frozen and _is_frozen(value))}
+    encoded = {name: encoder.encode(value, f"The model's {name}", name) for name, value in kept.items()}
+    return {"model": encoded, "frozen": frozen} if frozen else {"model": encoded}
+
+
+def _is_frozen(value: object) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def some_of(names: Collection[str]) -> str:
@@ -35,13 +47,10 @@ def some_of(names: Collection[str]) -> str:
 class ModelLoad:
     """Making one checks names, shapes and dtypes. Only `apply` changes the model."""
 
-    def __init__(self, model: nn.Module, saved: dict[str, Any], reader: Reader) -> None:
-        self._model, self._saved, self._reader = model, saved, reader
+    def __init__(self, model: nn.Module, manifest: Manifest, reader: Reader, strict: bool) -> None:
+        self._model, self._saved, self._reader = model, manifest["model"], reader
         self._state = model.state_dict(keep_vars=True)
-        if missing := self._state.keys() - saved.keys():
-            raise self._mismatch(f"it lacks {some_of(missing)}")
-        if unexpected := saved.keys() - self._state.keys():
-            raise self._mismatch(f"it has {some_of(unexpected)}, which the model lacks")
+        self._match_names(set(manifest.get("frozen", ())), strict)
         own = {*model.parameters(), *model.buffers()}
         # Parameters and buffers are filled in place. The rest is extra state, or was made by a hook.
         self._sources: dict[torch.Tensor, str] = {}
@@ -81,6 +90,28 @@ class ModelLoad:
                 tensor.copy_(targets[source])
         with _SkipCopiesToSelf():
             self._model.load_state_dict(self._state, strict=False)  # for hooks and extra state
+
+    def _match_names(self, frozen: set[str], strict: bool) -> None:
+        """Keep in the state only what the checkpoint has. Of the rest, only what it meant to leave out goes unsaid."""
+        state, saved = self._state, self._saved
+        missing, unexpected = state.keys() - saved.keys(), saved.keys() - state.keys()
+        if strict and missing and missing <= frozen:
+            raise CheckpointError(
+                f"The checkpoint in {self._reader.folder} was saved without its frozen parameters, such as "
+                f"{min(missing)!r}. To keep those that the model has now, pass strict=False, or "
+                "load_module_strict=False to a DeepSpeed engine."
+            )
+        lacking = {name for name in missing if strict or not (name in frozen and _is_frozen(state[name]))}
+        problems = [f"it lacks {some_of(lacking)}"] if lacking else []
+        problems += [f"it has {some_of(unexpected)}, which the model lacks"] if unexpected else []
+        if problems and (strict or len(missing) == len(state)):
+            raise self._mismatch(problems[0])
+        if problems:
+            logger.warning(
+                "The checkpoint in %s is loaded in part: %s.", self._reader.folder, "; ".join(problems)
+            )
+        for name in missing:
+            del state[name]
 
     def _source_of(self, name: str, tensor: torch.Tensor) -> str:
         check_storable(tensor, f"The model's {name}")

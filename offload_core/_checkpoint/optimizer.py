@@ -1,7 +1,7 @@
 """Any optimizer's state dict, to and from a checkpoint, keyed by parameter name."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -221,7 +221,8 @@ def _with_text_keys(state: Any, name: str) -> dict[str, Any]:
 def innermost(optimizer: Optimizer) -> Optimizer:
     """Wrappers such as accelerate's have no hooks or state of their own."""
     inner = getattr(optimizer, "optimizer", None)
-    return innermost(inner) if isinstance(inner, Optimizer) else optimizer
+    is_other = isinstance(inner, Optimizer) and vars(inner) is not vars(optimizer)
+    return innermost(cast(Optimizer, inner)) if is_other else optimizer
 
 
 def _class_name(optimizer: Optimizer) -> str:

@@ -38,12 +38,13 @@ def save(
     model: nn.Module,
     optimizer: Optimizer | None,
     extra: Any,
+    exclude_frozen: bool = False,
 ) -> None:
     content: dict[str, Any] = {}
     tensors: dict[str, _Tensors] = {}
 
     def describe() -> tuple[str, dict[str, Any]]:
-        encoders = _encode(pager, unwrapped(model), optimizer, extra, content)
+        encoders = _encode(pager, unwrapped(model), optimizer, extra, content, exclude_frozen)
         tensors.update({part: encoder.tensors for part, encoder in encoders.items()})
         return _digest(tensors), {"extra": content["extra"], "rng": content["rng"]}
 
@@ -70,7 +71,12 @@ def save(
 
 
 def _encode(
-    pager: Pager, model: nn.Module, optimizer: Optimizer | None, extra: Any, content: dict[str, Any]
+    pager: Pager,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    extra: Any,
+    content: dict[str, Any],
+    exclude_frozen: bool,
 ) -> dict[str, Encoder]:
     """Fill `content` for the manifest, and return the encoders, which hold the tensors."""
     pager.passes.check_whole()
@@ -81,7 +87,7 @@ def _encode(
     encoders = {"model": Encoder(), "extra": Encoder()}
     content.update(
         device=pager.device.type,
-        model=encode_model(model, encoders["model"]),
+        **encode_model(model, encoders["model"], exclude_frozen),
         optimizer=None,
         extra=encoders["extra"].encode(extra, "extra", "extra"),
         rng=encoders["extra"].encode(generators.capture(pager.device), "The generators' state", "rng"),

@@ -1,6 +1,6 @@
 """Makes `import deepspeed` give `offload_core.deepspeed`, and fits the libraries that use DeepSpeed to it.
 
-The program has one engine, which the caller of `as_deepspeed` makes with `engine_options`.
+The caller of `as_deepspeed` makes the engines, with `engine_options`. Like it, this file imports no library early.
 """
 
 import argparse
@@ -30,24 +30,26 @@ _LAYER = "offload_core.deepspeed"
 @dataclasses.dataclass
 class Run:
     get_engine: Callable[[], Any]
-    #: The DeepSpeed config that the program has shown last: a dict or a path.
+    on_offload: Callable[[Any, Any], None]  # is given the model and the engine
+    #: The first config that the program has shown. Later ones, such as a reference model's, do not place anything.
     config: Any = None
-    #: The engine's options that the command line gives, or None until the engine is made.
-    given: Mapping[str, Any] | None = None
-    #: Whether a config has had its say on the engine. Later ones, such as a reference model's, have none.
-    is_configured: bool = False
+    options: dict[str, Any] | None = None  # what that asks of an engine
 
 
 runs: list[Run] = []  # at most one
+_missing: set[str] = set()
 
 
 @contextlib.contextmanager
-def as_deepspeed(get_engine: Callable[[], Any]) -> Iterator[None]:
+def as_deepspeed(
+    get_engine: Callable[[], Any], on_offload: Callable[[Any, Any], None] = lambda *_: None
+) -> Iterator[None]:
     """Enter it before transformers is imported, which looks for DeepSpeed only once."""
     with contextlib.ExitStack() as stack:
-        runs.append(Run(get_engine))
+        runs.append(Run(get_engine, on_offload))
         stack.callback(runs.pop)
-        stack.callback(_Finder().install().uninstall)
+        sys.meta_path.insert(0, finder := _Finder())
+        stack.callback(finder.uninstall)
         stack.enter_context(wrapped(argparse._ActionsContainer, "add_argument", _giving_local_rank))
         for patch in _PATCHES:
             stack.enter_context(patch)
@@ -55,14 +57,21 @@ def as_deepspeed(get_engine: Callable[[], Any]) -> Iterator[None]:
 
 
 def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of the run's `Engine`: those given, and for the rest what the program's config asks for."""
+    """The arguments of the run's engines: those given, and for the rest what the program's config asks for."""
     if not runs:
         return dict(given)
     run = runs[-1]
-    config = run.config or _config_on_the_command_line()
-    asked = {} if config is None else _layer("._placement").run_options(config)
-    run.given, run.is_configured = {k: v for k, v in given.items() if v is not None}, config is not None
-    return {**asked, **run.given}
+    if run.options is None and (config := run.config or _config_on_the_command_line()) is not None:
+        run.options = _layer("._placement").run_options(config)
+    return {**(run.options or {}), **given}
+
+
+def zero3_config() -> Any:
+    """The config under which transformers would have the ranks share a model from its birth, if any."""
+    integration = sys.modules.get("transformers.integrations.deepspeed")
+    return (
+        integration.deepspeed_config() if integration and integration.is_deepspeed_zero3_enabled() else None
+    )
 
 
 def _layer(submodule: str = "") -> Any:
@@ -80,7 +89,11 @@ def _config_on_the_command_line() -> str | None:
 
 class _Distribution(importlib.metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
-        return f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {VERSION}\n" if filename == "METADATA" else None
+        return (
+            f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {VERSION}\n"
+            if filename == "METADATA"
+            else None
+        )
 
     def locate_file(self, path: Any) -> Any:
         return Path(__file__).parents[1] / path
@@ -88,10 +101,6 @@ class _Distribution(importlib.metadata.Distribution):
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Both names of a module give the same object."""
-
-    def install(self) -> "_Finder":
-        sys.meta_path.insert(0, self)
-        return self
 
     def uninstall(self) -> None:
         sys.meta_path.remove(self)
@@ -126,7 +135,7 @@ def _giving_local_rank(add_argument: Function) -> Function:
     return hook
 
 
-def _hooks(library_module: str, hooks: Mapping[str, Callable[[Function], Function]]) -> ModulePatch:
+def hooks_into(library_module: str, hooks: Mapping[str, Callable[[Function], Function]]) -> ModulePatch:
     """Each hook goes around the function with that dotted name."""
 
     @contextlib.contextmanager
@@ -144,14 +153,11 @@ def _hooks(library_module: str, hooks: Mapping[str, Callable[[Function], Functio
     return ModulePatch(library_module, patch)
 
 
-_missing: set[str] = set()
-
-
 def _noting_the_config(init: Function) -> Function:
     @functools.wraps(init)
     def hook(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        runs[-1].config = self.config  # whose "auto" values are filled in place
+        runs[-1].config = runs[-1].config or self.config  # whose "auto" values are filled in place
 
     return hook
 
@@ -199,11 +205,6 @@ def _keeping_other_optimizers(to_deepspeed: Function) -> Function:
     return hook
 
 
-def _zero3_config() -> Any:
-    integration = sys.modules["transformers.integrations.deepspeed"]
-    return integration.deepspeed_config() if integration.is_deepspeed_zero3_enabled() else None
-
-
 def _making_a_zero3_model(make: Function, *, from_scratch: bool = False) -> Function:
     """transformers' own way for ZeRO-3 reads the whole checkpoint into rank 0, so it takes its usual way."""
 
@@ -211,8 +212,9 @@ def _making_a_zero3_model(make: Function, *, from_scratch: bool = False) -> Func
     def hook(*args: Any, **kwargs: Any) -> Any:
         import torch
 
-        if (config := _zero3_config()) is None or torch.get_default_device().type == "meta":
+        if (config := zero3_config()) is None or torch.get_default_device().type == "meta":
             return make(*args, **kwargs)
+        _layer().init_distributed()
         if (dtype := _layer("._config").Config(config).known_half_dtype) is not None:
             kwargs.pop("torch_dtype", None)
             kwargs["dtype"] = dtype
@@ -226,7 +228,7 @@ def _marking(change: Function) -> Function:
     @functools.wraps(change)
     def hook(owner: Any, *args: Any, **kwargs: Any) -> Any:
         result = change(owner, *args, **kwargs)
-        if _zero3_config() is not None:
+        if zero3_config() is not None:
             model = next(
                 each
                 for each in (owner, *(result if isinstance(result, tuple) else [result]))
@@ -239,11 +241,11 @@ def _marking(change: Function) -> Function:
 
 
 _PATCHES = (
-    _hooks("accelerate.state", {"PartialState._prepare_backend": _seeing_ranks_on_the_cpu}),
-    _hooks("accelerate.utils.dataclasses", {"DeepSpeedPlugin.select": _with_a_process_group}),
-    _hooks("accelerate.utils.deepspeed", {"HfDeepSpeedConfig.__init__": _noting_the_config}),
-    _hooks("accelerate.accelerator", {"map_pytorch_optim_to_deepspeed": _keeping_other_optimizers}),
-    _hooks(
+    hooks_into("accelerate.state", {"PartialState._prepare_backend": _seeing_ranks_on_the_cpu}),
+    hooks_into("accelerate.utils.dataclasses", {"DeepSpeedPlugin.select": _with_a_process_group}),
+    hooks_into("accelerate.utils.deepspeed", {"HfDeepSpeedConfig.__init__": _noting_the_config}),
+    hooks_into("accelerate.accelerator", {"map_pytorch_optim_to_deepspeed": _keeping_other_optimizers}),
+    hooks_into(
         "transformers.modeling_utils",
         {
             "is_deepspeed_zero3_enabled": lambda _: lambda: False,

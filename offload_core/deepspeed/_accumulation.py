@@ -33,6 +33,7 @@ class Accumulation:
         self._sums_in_fp32 = config.dtype("data_types.grad_accum_dtype") is torch.float32
         # From stage 2 on, DeepSpeed's sums are out of reach of `zero_grad`, and scripts rely on that.
         self._hides_gradients = config[f"{ZERO}.stage"] >= 2
+        self.may_skip_sync = not (self._hides_gradients or self._sums_in_fp32)
         self._set_aside: dict[torch.Tensor, torch.Tensor] = {}
         self._fp32_sums: dict[torch.Tensor, torch.Tensor] = {}
         self._weights: list[torch.Tensor] = []

@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_KNOWN = [each for each in (*ROWS, *sorted(SECTIONS), *OTHER_NAMES) if not each.endswith("*")]
+_STRICT_SECTIONS = ("zero_optimization.", "bf16.", "fp16.")
+_NEAR = 0.75  # of difflib's ratio
 _reported_keys: set[str] = set()
 
 
@@ -41,6 +44,7 @@ class Config:
             raise ConfigError(f"A DeepSpeed config is a dict or the path of a file, not {shown(source)}.")
         self.given: dict[str, Any] = {}
         self._spellings: dict[str, str] = {}
+        self._strays: list[str] = []
         for key, spelling, value in self._entries(self.content, "", ""):
             self._take(key, spelling, value)
         self._report_keys_without_effect()
@@ -79,6 +83,11 @@ class Config:
             raise self.error("data_types.param_dtype", "disagrees with 'bf16' and 'fp16'. Remove it.")
         return dtype
 
+    @property
+    def known_half_dtype(self) -> torch.dtype | None:
+        """For a model that is made before the "auto" values are filled."""
+        return None if self.is_auto("bf16.enabled") or self.is_auto("fp16.enabled") else self.half_dtype
+
     def dtype(self, key: str) -> torch.dtype | None:
         return getattr(torch, DTYPE_NAMES[self[key]]) if self[key] else None
 
@@ -109,7 +118,10 @@ class Config:
         """Each value's key in the table, its key as the user spelt it, and the value."""
         for name, value in section.items():
             spelling, key = f"{typed}{name}", OTHER_NAMES.get(f"{prefix}{name}", f"{prefix}{name}")
-            if is_comment(str(name)):
+            # TRL adds keys such as "zero_optimization.reduce_bucket_size", which DeepSpeed never reads.
+            if is_comment(str(name)) or (
+                key in ROWS and "." in name and prefix + name.split(".")[0] in section
+            ):
                 continue
             if key in SECTIONS and isinstance(value, Mapping):
                 yield from self._entries(value, f"{key}.", f"{spelling}.")
@@ -123,6 +135,8 @@ class Config:
                     raise self.error(spelling, f"is {shown(value)}, but must be {wanted}.")
             elif _row_key(key) in ROWS:
                 yield key, spelling, value
+            elif _is_stray(key):
+                self._strays.append(spelling)
             else:
                 raise self.error(spelling, f"is not a known key. {_advice_for_unknown(key)}")
 
@@ -161,6 +175,12 @@ class Config:
             _reported_keys.update(new)
             names = ", ".join(self._spellings[key] for key in new)
             logger.warning("In %s, these keys have no effect here: %s.", self._name, names)
+        if new := [key for key in self._strays if key not in _reported_keys]:
+            _reported_keys.update(new)
+            names = ", ".join(map(shown, new))
+            logger.warning(
+                "In %s, these keys are unknown, and ignored as by DeepSpeed: %s.", self._name, names
+            )
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -168,10 +188,21 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return by_lower_case[difflib.get_close_matches(name.lower()[:200], by_lower_case, n=1, cutoff=0)[0]]
 
 
+def _look_alikes(key: str) -> list[str]:
+    """The known keys that this one may be a misspelling of, or stand in the wrong section for."""
+    name = key.rpartition(".")[2].lower()[:200]
+    matches = difflib.get_close_matches(name, {each.rpartition(".")[2] for each in _KNOWN}, n=1, cutoff=_NEAR)
+    return [each for each in _KNOWN if each.rpartition(".")[2] in matches]
+
+
+def _is_stray(key: str) -> bool:
+    """Whether DeepSpeed would pass over it, and the user is unlikely to have meant something by it."""
+    return not key.startswith(_STRICT_SECTIONS) and not _look_alikes(key)
+
+
 def _advice_for_unknown(key: str) -> str:
-    known = [each for each in (*ROWS, *sorted(SECTIONS), *OTHER_NAMES) if not each.endswith("*")]
-    misplaced = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f"The nearest is {nearest(key, misplaced or known)!r}. Start a key of your own with an underscore."
+    match = nearest(key, _look_alikes(key) or _KNOWN)
+    return f"The nearest is {match!r}. Start a key of your own with an underscore."
 
 
 def _row_key(key: str) -> str:
@@ -188,6 +219,8 @@ def _as_switch(value: Any) -> bool | None:
 
 
 def _asks_for_nothing(value: Any, harmless: Any) -> bool:
+    if isinstance(value, Mapping) and "autotp_size" in value:  # tensor parallelism over one device
+        return _as_switch(value["autotp_size"]) is not None
     if isinstance(value, Mapping):
         return _as_switch(value.get("enabled")) is False or word(value.get("enabled")) == AUTO
     return word(literal(value)) in (harmless, AUTO, [])

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,18 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from offload_core._errors import ConfigError, OffloadError, UnsupportedError
 from offload_core._folders import Folder
+from offload_core._ranks import set_requires_gradient_sync
 from offload_core.deepspeed import _checkpoints, comm
 from offload_core.deepspeed._accumulation import Accumulation
 from offload_core.deepspeed._config import Config
 from offload_core.deepspeed._keys import ZERO
 from offload_core.deepspeed._loss_scale import LossScale, LossScaleState
-from offload_core.deepspeed._optimizers import choose_optimizer, choose_scheduler
+from offload_core.deepspeed._optimizers import (
+    add_wrapper_attributes,
+    choose_optimizer,
+    choose_scheduler,
+    same_groups,
+)
 from offload_core.deepspeed._placement import Placement, place
 from offload_core.deepspeed._update import gradient_norm, update
 
@@ -55,6 +61,8 @@ class DeepSpeedEngine(nn.Module):
         self._clipping: float = config["gradient_clipping"] if is_training else 0.0
         self._loss_scale = LossScale(config)
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
+        self._first_micro_step = 0  # with the present number of accumulation steps
+        self._syncs = True
         self._forced_boundary: bool | None = None
         self._gradient_norm: torch.Tensor | None = None
         self._was_step_applied = self._has_warned_of_skip = False
@@ -68,6 +76,7 @@ class DeepSpeedEngine(nn.Module):
         self.optimizer = choose_optimizer(config, optimizer, model, parameters) if is_training else None
         self.lr_scheduler = choose_scheduler(config, lr_scheduler, self.optimizer)
         self._accumulation = Accumulation(model, self.optimizer, steps, config)
+        add_wrapper_attributes(self.optimizer)
         self._publish_scale(overflowed=False)
         live_engines[self] = None
 
@@ -93,7 +102,8 @@ class DeepSpeedEngine(nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ConfigError("backward() takes the loss, a tensor of one element.")
         loss = loss / self._accumulation.steps if scale_wrt_gas else loss
-        with self._accumulation.managed_backward():
+        syncing = contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync()
+        with self._accumulation.managed_backward(), syncing:
             self._scaled(loss).backward(retain_graph=retain_graph)
         if self.is_gradient_accumulation_boundary():
             self._accumulation.collect()  # the script may look at the gradients before the step
@@ -121,14 +131,28 @@ class DeepSpeedEngine(nn.Module):
         """Whether the next `step()` updates the weights."""
         if self._forced_boundary is not None:
             return self._forced_boundary
-        return (self.micro_steps + 1) % self._accumulation.steps == 0
+        return (self.micro_steps - self._first_micro_step + 1) % self._accumulation.steps == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         self._forced_boundary = is_boundary
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Changes nothing: gradients are averaged in every backward pass, which gives the same sum."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Put off averaging until the next backward pass outside it. From stage 2 on, every pass averages."""
+        if not (self._accumulation.may_skip_sync and self._syncs):
+            yield
+            return
+        self._syncs = False
+        set_requires_gradient_sync(self.module, False)
+        try:
+            yield
+        finally:
+            self._syncs = True
+            set_requires_gradient_sync(self.module, True)
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """`backward` has averaged them, so this only shows their sums in `grad`."""
+        self._accumulation.collect()
 
     def was_step_applied(self) -> bool:
         return self._was_step_applied
@@ -142,6 +166,16 @@ class DeepSpeedEngine(nn.Module):
 
     def train_batch_size(self) -> int:
         return self._micro_size * self._accumulation.steps * self.world_size
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """By changing the number of accumulation steps. Call it between updates."""
+        steps, rest = divmod(train_batch_size, per_step := self._micro_size * self.world_size)
+        if rest or steps < 1:
+            raise ConfigError(
+                f"train_batch_size={train_batch_size} must be a multiple of {per_step}, the micro-batch size times "
+                "the number of ranks."
+            )
+        self._accumulation.steps, self._first_micro_step = int(steps), self.micro_steps
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro_size
@@ -196,7 +230,7 @@ class DeepSpeedEngine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Save to `save_dir/tag`, on all ranks together. Frozen parameters are always saved."""
+        """Save to `save_dir/tag`, on all ranks together."""
         root = _checkpoints.root_folder(save_dir)
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         extra = {
@@ -206,7 +240,11 @@ class DeepSpeedEngine(nn.Module):
             "client_state": dict(client_state or {}),
         }
         self.offload_engine.save_checkpoint(
-            _checkpoints.tag_folder(root, name), self.module, self.optimizer, extra
+            _checkpoints.tag_folder(root, name),
+            self.module,
+            self.optimizer,
+            extra,
+            exclude_frozen=exclude_frozen_parameters,
         )
         if save_latest:
             _checkpoints.on_first_rank(
@@ -226,17 +264,17 @@ class DeepSpeedEngine(nn.Module):
         load_module_only: bool = False,
         custom_load_fn: None = None,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Return the checkpoint's folder and `client_state`, or two Nones if there is no `latest` file.
-
-        The model must have the saved names and shapes, whatever `load_module_strict` says.
-        """
+        """Return the checkpoint's folder and `client_state`, or two Nones if there is no `latest` file."""
         if custom_load_fn is not None:
             raise UnsupportedError("custom_load_fn is not supported. Use the model's load_state_dict hooks.")
         folder = _checkpoints.find(_checkpoints.root_folder(load_dir), None if tag is None else str(tag))
         if folder is None:
             return None, None
         optimizer = self.optimizer if load_optimizer_states and not load_module_only else None
-        extra = self.offload_engine.load_checkpoint(folder, self.module, optimizer)
+        with same_groups(optimizer):
+            extra = self.offload_engine.load_checkpoint(
+                folder, self.module, optimizer, strict=load_module_strict
+            )
         self._accumulation.clear()
         if not isinstance(extra, dict) or "client_state" not in extra:  # `Engine.save_checkpoint` wrote it
             return str(folder), {}
@@ -248,7 +286,7 @@ class DeepSpeedEngine(nn.Module):
             if self._loss_scale.is_dynamic and extra["loss_scale"] is not None:
                 self._loss_scale.state = LossScaleState(**extra["loss_scale"])
                 self._publish_scale(overflowed=False)
-        self.micro_steps = self.global_steps * self._accumulation.steps
+        self.micro_steps = self._first_micro_step = self.global_steps * self._accumulation.steps
         return str(folder), extra["client_state"]
 
     def module_state_dict(self, *, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
@@ -257,6 +295,12 @@ class DeepSpeedEngine(nn.Module):
             name for name, weight in weights if exclude_frozen_parameters and not weight.requires_grad
         }
         return {name: value for name, value in self.module.state_dict().items() if name not in left_out}
+
+    # What accelerate and the Trainer ask before they save a ZeRO-3 model.
+    _zero3_consolidated_16bit_state_dict = module_state_dict
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return True
 
     def save_16bit_model(
         self,

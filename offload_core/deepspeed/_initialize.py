@@ -71,10 +71,10 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 def _refuse_deepspeeds_own(model: nn.Module, optimizer: object) -> None:
     """Where DeepSpeed is installed too, an import that was not changed still works."""
-    if any(hasattr(weight, "ds_id") for weight in model.parameters()):
+    if any(hasattr(weight, "ds_tensor") for weight in model.parameters()):
         raise ConfigError(
-            "DeepSpeed itself has partitioned this model, which leaves its weights empty. Remove transformers' "
-            "HfDeepSpeedConfig, and load with offload_core.deepspeed.zero.Init(config=config).from_pretrained(name)."
+            "DeepSpeed itself has partitioned this model, which leaves its weights empty. Start the program with "
+            "`offload run`, under which transformers' HfDeepSpeedConfig loads into pages."
         )
     if type(optimizer).__module__.startswith("deepspeed."):
         raise ConfigError(

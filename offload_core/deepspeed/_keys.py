@@ -126,7 +126,7 @@ TABLE = (
     _honoured("scheduler.params.warmup_min_lr", Number | list[Number], None, _SCHEDULE, auto_is_default=True),
     _honoured("scheduler.params.warmup_max_lr", Number | list[Number], None, _SCHEDULE),
     _honoured("scheduler.params.warmup_num_steps", Whole, None, "Anything below 2 means 2."),
-    _honoured("scheduler.params.total_num_steps", Count, None, _SCHEDULE),
+    _honoured("scheduler.params.total_num_steps", Whole, None, _SCHEDULE),
     _honoured("scheduler.params.warmup_type", Annotated[Literal["log", "linear"], Word], None, "`log` or `linear`."),
     _honoured("scheduler.params.cycle_momentum", Switch, None, _SCHEDULE),
     _honoured("scheduler.params.lr_range_test_staircase", Switch, None, _SCHEDULE),
@@ -187,7 +187,7 @@ TABLE = (
     _refused("", "compression_training quantize_training weight_quantization sparse_attention progressive_layer_drop "
              "eigenvalue curriculum_learning data_efficiency", "These change the model or its data."),
     _refused("", "hybrid_engine autotuning elasticity", "These replace the engine or the launcher."),
-    _refused("", "tensor_parallel expert_parallel", "Only data parallelism is built."),
+    _refused("", "tensor_parallel expert_parallel", "Only data parallelism is built. An `autotp_size` of 1 is fine."),
     _refused("", "sequence_parallel_size data_parallel_size", "There is no device mesh.", unless=1),
     _refused("bf16", "bf16_master_weights_and_grads bf16_optimizer_states", _FP32_STATE),
     _refused("fp16", "fp16_master_weights_and_grads", _FP32_STATE),

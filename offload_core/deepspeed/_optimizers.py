@@ -1,8 +1,10 @@
 """The optimizer and the scheduler: those that the script gives, or else those that its config names."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,6 +45,38 @@ def choose_scheduler(config: Config, given: Any, optimizer: Optimizer | None) ->
     if given is not None:
         return given if hasattr(given, "step") and not isinstance(given, type) else given(optimizer)
     return _scheduler_from(config, optimizer) if config.has("scheduler") else None
+
+
+def add_wrapper_attributes(optimizer: Optimizer | None) -> None:
+    """What scripts reach for in DeepSpeed's wrapper around the optimizer."""
+    if optimizer is None or hasattr(optimizer, "optimizer"):
+        return
+
+    def has_none(_: Optimizer) -> None:
+        raise AttributeError("optimizer")
+
+    # The same optimizer in all but that attribute, so that a loop that unwraps it ends.
+    kind = type(optimizer)
+    members = {"optimizer": property(has_none), "__module__": kind.__module__}
+    inner: Any = object.__new__(type(kind.__name__, (kind,), members))
+    inner.__dict__ = vars(optimizer)
+    # TRL takes DeepSpeed's module hooks off while it generates, and there are none.
+    no_module = SimpleNamespace(named_parameters=lambda recurse: (), ds_external_parameters=tuple)
+    hooks = SimpleNamespace(
+        module=no_module, forward_hooks=[], backward_hooks=[], _register_deepspeed_module=lambda _: None
+    )
+    vars(optimizer).update(optimizer=inner, parameter_offload=hooks)
+
+
+@contextlib.contextmanager
+def same_groups(optimizer: Optimizer | None) -> Iterator[None]:
+    """A load replaces the groups' dicts, and accelerate leaves the scheduler on another optimizer that shares them."""
+    groups = [] if optimizer is None else optimizer.param_groups
+    yield
+    if optimizer is not None and optimizer.param_groups is not groups:
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
 
 
 def _by_decay(model: nn.Module, parameters: list[Any]) -> list[Any]:

@@ -5,22 +5,28 @@ import dataclasses
 import logging
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, get_accelerator
 from offload_core._engine import Engine
-from offload_core._ranks.process_group import local_ranks
+from offload_core._folders import swap_folders
+from offload_core._integrations.deepspeed import runs
+from offload_core._ranks.process_group import local_ranks, select_local_device
 from offload_core._sizes import MIB
 from offload_core._tensor.paged import PagedTensor
 from offload_core.deepspeed import comm
-from offload_core.deepspeed._config import Config
+from offload_core.deepspeed._attributes import mark
+from offload_core.deepspeed._config import Config, ConfigSource
 from offload_core.deepspeed._keys import OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, ZERO
 
 logger = logging.getLogger(__name__)
 
 _MIN_BUDGET_BYTES = MIB
+# With only the optimizer on NVMe, DeepSpeed keeps the whole model in memory beside its buffers.
+_MIN_BESIDE_WEIGHTS_BYTES = 256 * MIB
 _CAST_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -39,7 +45,7 @@ class Placement:
 
     @classmethod
     def of(cls, config: Config) -> "Placement":
-        itemsize = (config.half_dtype or torch.float32).itemsize
+        itemsize = (config.known_half_dtype or torch.float32).itemsize
         buffer_bytes = {
             OFFLOAD_PARAM: itemsize
             * (
@@ -51,6 +57,8 @@ class Placement:
             * config[f"{ZERO}.sub_group_size"],
         }
         on_nvme = [section for section in buffer_bytes if config[f"{section}.device"] == "nvme"]
+        if on_nvme == [OFFLOAD_OPTIMIZER]:
+            buffer_bytes[OFFLOAD_OPTIMIZER] = max(buffer_bytes[OFFLOAD_OPTIMIZER], _MIN_BESIDE_WEIGHTS_BYTES)
         live = config[f"{ZERO}.max_live_parameters"] + config[f"{ZERO}.prefetch_bucket_size"]
         return cls(
             uses_nvme=bool(on_nvme),
@@ -63,18 +71,42 @@ class Placement:
             spans_ranks=comm.get_world_size() > 1,
         )
 
+    def options(self) -> dict[str, Any]:
+        return {
+            "nvme_path": list(self.folders) or None,
+            "host_memory": _affordable(self.host_bytes, CpuAccelerator(), local_ranks()),
+            "device_memory": _affordable(self.device_bytes, get_accelerator(), 1),
+            "min_paged_bytes": self.min_paged_bytes,
+            "io": dict(self.io),
+            "partition_weights": self.partition_weights,
+        }
+
     def new_engine(self) -> Engine:
-        accelerator = get_accelerator()
-        return Engine(
-            nvme_path=list(self.folders) or None,
-            host_memory=_affordable(self.host_bytes, CpuAccelerator(), local_ranks()),
-            device_memory=_affordable(self.device_bytes, accelerator, 1),
-            min_paged_bytes=self.min_paged_bytes,
-            accelerator=accelerator,
-            io=dict(self.io),
-            partition_weights=self.partition_weights,
-            distributed=self.spans_ranks,
+        return Engine(**self.options(), accelerator=get_accelerator(), distributed=self.spans_ranks)
+
+
+def run_options(source: Config | ConfigSource) -> dict[str, Any]:
+    """What a config asks of the engines of `offload run`."""
+    config = source if isinstance(source, Config) else Config(source)
+    select_local_device(get_accelerator())  # whose memory is about to be asked for
+    options = Placement.of(config).options()
+    if not isinstance(config.given.get(f"{ZERO}.param_persistence_threshold"), int):
+        del options["min_paged_bytes"]  # the Trainer fills "auto" only once the model is loaded
+    options["nvme_path"] = options["nvme_path"] and list(map(str, swap_folders(options["nvme_path"])))
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def engine_of_run(config: Config | None) -> Engine:
+    run = runs[-1]
+    run.config = run.config or config
+    engine: Engine = run.get_engine()
+    folders = config and run_options(config).get("nvme_path")
+    if folders and not set(folders) <= set((run.options or {}).get("nvme_path", ())):
+        logger.warning(
+            "This config's nvme_path is not used, because the program's first config has placed the engine. "
+            "To choose the folder, pass --nvme-path to offload run."
         )
+    return engine
 
 
 # Which engine pages the modules that were built in `zero.Init` or given to `initialize`.
@@ -87,13 +119,25 @@ def note_home(module: nn.Module, placement: Placement, engine: Engine) -> None:
 
 def place(model: nn.Module, config: Config) -> Engine:
     """Cast and page the model as the config says, whatever pages it now."""
-    placement = Placement.of(config)
+    engine = engine_of_run(config) if runs else None
+    if engine and comm.get_world_size() == 1 and any(isinstance(w, PagedTensor) for w in model.parameters()):
+        engine.offload(model)  # it may have been loaded before the config was known, and casts need room
     cast(list(model.parameters()), config.half_dtype)
     buffer_dtype = config.dtype("data_types.buffer_dtype")
     cast(
         list(model.buffers() if buffer_dtype else _running_statistics(model)),
         buffer_dtype or config.half_dtype,
     )
+    if engine is None:
+        engine = _move_to_own_engine(model, Placement.of(config))
+    else:
+        runs[-1].on_offload(engine.offload(model), engine)
+    if config[f"{ZERO}.stage"] == 3:
+        mark(model.parameters())
+    return engine
+
+
+def _move_to_own_engine(model: nn.Module, placement: Placement) -> Engine:
     homes = [_homes[module] for module in model.modules() if module in _homes]
     # Weights that the ranks already share cannot move to another engine.
     wish, engine = next(

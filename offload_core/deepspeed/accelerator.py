@@ -63,6 +63,9 @@ class _Accelerator:
     def is_fp16_supported(self) -> bool:
         return True
 
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.float32, torch.float16, *[torch.bfloat16] * self.is_bf16_supported()]
+
     def manual_seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 

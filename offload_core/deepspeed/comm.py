@@ -53,6 +53,7 @@ def init_distributed(
         return
     if distributed_port is not None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    timeout = timeout or _timeout_from_environment()
     try:
         dist.init_process_group(
             backend, init_method, timeout, size, rank if rank >= 0 else _rank_from_environment()
@@ -83,6 +84,14 @@ def _rank_from_environment() -> int:
     if "RANK" not in os.environ:
         raise ValueError("the variable RANK is not set")
     return int(os.environ["RANK"])
+
+
+def _timeout_from_environment() -> datetime.timedelta | None:
+    if not (minutes := os.environ.get("DEEPSPEED_TIMEOUT", "").strip()):
+        return None
+    if not (minutes.isdecimal() and 0 < int(minutes) < 10**8):
+        raise ConfigError(f"DEEPSPEED_TIMEOUT is {minutes!r}, and must be a number of minutes, such as 30.")
+    return datetime.timedelta(minutes=int(minutes))
 
 
 def _start_alone(backend: str) -> None:

@@ -14,12 +14,14 @@ from torch.overrides import TorchFunctionMode
 from offload_core._engine import Engine
 from offload_core._errors import ConfigError, UnsupportedError
 from offload_core._folders import Folder
+from offload_core._integrations.deepspeed import runs
 from offload_core.deepspeed import comm
+from offload_core.deepspeed._attributes import ZeroParamStatus, mark
 from offload_core.deepspeed._config import Config, ConfigSource
 from offload_core.deepspeed._keys import ZERO
-from offload_core.deepspeed._placement import Placement, cast, contiguous_copy, note_home
+from offload_core.deepspeed._placement import Placement, cast, contiguous_copy, engine_of_run, note_home
 
-__all__ = ["GatheredParameters", "Init", "register_external_parameter"]
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
 _FACTORIES = (
     torch.empty,
@@ -87,13 +89,18 @@ class Init:
         wish = Placement.of(checked)
         if source is None:  # so that `initialize` can still move the weights
             wish = dataclasses.replace(wish, spans_ranks=False)
-        # A model's own constructor may open a block inside the script's.
-        self._home: tuple[Placement, Engine] = (
-            _open_blocks[-1]._home if _open_blocks else (wish, wish.new_engine())
-        )
+        self._home: tuple[Placement, Engine]
+        if _open_blocks:  # a model's own constructor may open a block inside the script's
+            self._home = _open_blocks[-1]._home
+        else:
+            self._home = (
+                wish,
+                engine_of_run(None if source is None else checked) if runs else wish.new_engine(),
+            )
         if module is not None:
             cast(list(module.parameters()), self._dtype)
             note_home(self._home[1].offload(module), *self._home)
+            mark(module.parameters())
 
     def __enter__(self) -> "Init":
         with contextlib.ExitStack() as stack:
@@ -117,11 +124,13 @@ class Init:
         if self._dtype is not None and "torch_dtype" not in kwargs:
             kwargs.setdefault("dtype", self._dtype)
         loaded = self._home[1].from_pretrained(name_or_folder, model_class, **kwargs)
-        note_home(loaded[0] if isinstance(loaded, tuple) else loaded, *self._home)
+        note_home(model := loaded[0] if isinstance(loaded, tuple) else loaded, *self._home)
+        mark(model.parameters())
         return loaded
 
     def _note_parameter(self, module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         cast([parameter], self._dtype)
+        mark([parameter])
         note_home(module, *self._home)
 
 
@@ -138,6 +147,9 @@ class GatheredParameters:
         self._modifier_rank = modifier_rank
         self._weights: list[torch.Tensor] = []
         self._originals: list[torch.Tensor] = []
+        listed = [params] if params is None or isinstance(params, torch.Tensor) else params
+        self._gathered = [weight for weight in dict.fromkeys(listed) if weight is not None] if enabled else []
+        self._statuses: dict[torch.Tensor, int] = {}
         if not enabled or modifier_rank is None:
             return
         if not 0 <= modifier_rank < comm.get_world_size():
@@ -145,16 +157,22 @@ class GatheredParameters:
                 f"modifier_rank={modifier_rank} is not one of the {comm.get_world_size()} ranks."
             )
         if comm.get_world_size() > 1:
-            listed = [params] if params is None or isinstance(params, torch.Tensor) else params
-            self._weights = [weight for weight in dict.fromkeys(listed) if weight is not None]
+            self._weights = [weight for weight in self._gathered if not weight.is_meta]
 
     def __enter__(self) -> None:
         # A partitioned tensor is written by all ranks together, so the edits go to a private copy.
         self._originals = [weight.data for weight in self._weights]
         for weight, copy in zip(self._weights, [each.clone() for each in self._originals], strict=True):
             weight.data = copy
+        self._statuses = {
+            each: vars(each)["ds_status"] for each in self._gathered if "ds_status" in vars(each)
+        }
+        for weight in self._statuses:
+            vars(weight)["ds_status"] = ZeroParamStatus.AVAILABLE
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        for weight, status in self._statuses.items():
+            vars(weight)["ds_status"] = status
         edits = [weight.data for weight in self._weights]
         for weight, original in zip(self._weights, self._originals, strict=True):
             weight.data = original

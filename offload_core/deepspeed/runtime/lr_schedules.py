@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from offload_core._errors import ConfigError
 
-__all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+__all__ = VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
 
 _PerGroup = float | Sequence[float]
 

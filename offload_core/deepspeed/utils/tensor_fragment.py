@@ -1,32 +1,25 @@
 """Reading and writing a parameter's fp32 value, gradient and optimizer state. All ranks write together."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import math
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from offload_core._errors import ConfigError
 from offload_core._optim.adamw import AdamW
+from offload_core.deepspeed import comm
 from offload_core.deepspeed._engine import DeepSpeedEngine, live_engines
 from offload_core.deepspeed._placement import contiguous_copy
 from offload_core.deepspeed._update import HALF_DTYPES, MASTER, current_master, weights_of, widened
 
-__all__ = [
-    "RepeatingLoader",
-    "safe_get_full_fp32_param",
-    "safe_get_full_grad",
-    "safe_get_full_optimizer_state",
-    "safe_set_full_fp32_param",
-    "safe_set_full_grad",
-    "safe_set_full_optimizer_state",
-    "set_z3_leaf_modules",
-]
-
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
+def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
+    """None for a frozen weight, which has no master in DeepSpeed."""
+    if not param.requires_grad:
+        return None
     optimizer = _optimizer_of(param)
     if optimizer is None or MASTER not in optimizer.state.get(param, ()):
         return contiguous_copy(param, torch.float32)
@@ -69,34 +62,51 @@ def safe_set_full_optimizer_state(param: torch.Tensor, value: torch.Tensor, opti
     optimizer.state[param][optim_state_key] = state
 
 
-def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Iterable[type | str]) -> list[nn.Module]:
-    """Only returns the modules of those classes: paging needs no hint about branches."""
-    names = {kind if isinstance(kind, str) else kind.__name__ for kind in leaf_module_classes}
-    return [
-        module for module in model.modules() if any(base.__name__ in names for base in type(module).__mro__)
-    ]
+def safe_get_local_fp32_param(param: torch.Tensor) -> torch.Tensor | None:
+    return _own_share(safe_get_full_fp32_param(param))
 
 
-class RepeatingLoader:
-    """Starts a loader again whenever it ends."""
+def safe_get_local_grad(param: torch.Tensor) -> torch.Tensor | None:
+    return _own_share(safe_get_full_grad(param))
 
-    def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader = loader
-        self._batches = self._repeat()
 
-    def __iter__(self) -> Iterator[Any]:
-        return self
+def safe_get_local_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor | None:
+    return _own_share(safe_get_full_optimizer_state(param, optim_state_key))
 
-    def __next__(self) -> Any:
-        return next(self._batches)
 
-    def _repeat(self) -> Iterator[Any]:
-        has_batches = True
-        while has_batches:
-            has_batches = False
-            for batch in self.loader:
-                has_batches = True
-                yield batch
+def safe_set_local_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
+    safe_set_full_fp32_param(param, _all_shares(param, value))
+
+
+def safe_set_local_grad(param: torch.Tensor, value: torch.Tensor) -> None:
+    safe_set_full_grad(param, _all_shares(param, value))
+
+
+def safe_set_local_optimizer_state(param: torch.Tensor, value: torch.Tensor, optim_state_key: str) -> None:
+    safe_set_full_optimizer_state(param, _all_shares(param, value), optim_state_key)
+
+
+def _share_numel(whole: torch.Tensor) -> int:
+    """DeepSpeed's shares are equal and padded, even those of a weight that is too small for us to partition."""
+    return math.ceil(whole.numel() / comm.get_world_size())
+
+
+def _own_share(whole: torch.Tensor | None) -> torch.Tensor | None:
+    if whole is None:
+        return None
+    numel = _share_numel(whole)
+    share = whole.flatten()[comm.get_rank() * numel :][:numel]
+    return nn.functional.pad(share, (0, numel - len(share)))
+
+
+def _all_shares(param: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
+    if share.numel() != (numel := _share_numel(param)):
+        raise ConfigError(f"The value has {share.numel()} elements, and this rank's share has {numel}.")
+    shares = [own := contiguous_copy(share).flatten().to(param.device)]
+    if comm.get_world_size() > 1:
+        shares = [torch.empty_like(own) for _ in range(comm.get_world_size())]
+        dist.all_gather(shares, own)
+    return torch.cat(shares)[: param.numel()]
 
 
 def _engine_of(param: torch.Tensor) -> DeepSpeedEngine | None:

@@ -1,0 +1,184 @@
+"""Programs as users write them, with no word of offload_core. Each runs with a DeepSpeed config, or with None.
+
+As a script, this forks the ranks of each program that it is asked for, so that all share one round of imports.
+"""
+
+import json
+import os
+import socket
+import sys
+import traceback
+
+import accelerate
+import datasets
+import peft
+import torch
+import transformers
+import trl
+from accelerate.utils import DeepSpeedPlugin
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from trl import DPOTrainer, SFTTrainer
+
+BATCH = 4  # over all ranks
+ROWS = torch.randint(3, 256, (32, 12), generator=torch.Generator().manual_seed(0))
+TOKENS = [{"input_ids": row, "labels": row} for row in ROWS]
+
+
+def batch_per_rank():
+    return BATCH // int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def arguments(config, kind=transformers.TrainingArguments, **changes):
+    settings = {
+        "per_device_train_batch_size": batch_per_rank(),
+        "per_device_eval_batch_size": batch_per_rank(),
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-3,
+        "adam_beta2": 0.9,
+        "adam_epsilon": 1e-5,
+        "max_grad_norm": 0.5,
+        "max_steps": 4,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "bf16": False,
+    }
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+    return kind("out", deepspeed=config, **{**settings, **quiet, **changes})
+
+
+def load():
+    return transformers.AutoModelForCausalLM.from_pretrained("../model")
+
+
+def logged(trainer):
+    keys = ("loss", "grad_norm", "eval_loss")
+    return {key: [entry[key] for entry in trainer.state.log_history if key in entry] for key in keys}
+
+
+def trainer(config, lora=False, loads_first=False, resume=None, **changes):
+    model = load() if loads_first else None
+    args = arguments(config, save_strategy="steps", save_steps=2, **changes)
+    model = model or load()
+    if lora:
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    trainer = transformers.Trainer(model, args, train_dataset=TOKENS, eval_dataset=TOKENS[:8])
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.evaluate()
+    trainer.save_model("tuned")
+    return logged(trainer)
+
+
+def from_scratch(config):
+    args = arguments(config)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained("../model"))
+    model.resize_token_embeddings(300)
+    trainer = transformers.Trainer(model, args, train_dataset=TOKENS)
+    trainer.train()
+    return logged(trainer)
+
+
+def evaluation(config):
+    args = arguments(config)
+    return [transformers.Trainer(load(), args).evaluate(TOKENS[:8])["eval_loss"]]
+
+
+def inference(config):
+    if config:
+        import deepspeed
+
+        kept = transformers.integrations.HfDeepSpeedConfig(config)
+        model = deepspeed.initialize(model=load(), config_params=kept.config)[0].module
+    return (model if config else load()).generate(ROWS[:1], max_new_tokens=4)[0].tolist()
+
+
+def loop(config, optimizer_class="AdamW", resume=False):
+    plugin = config and DeepSpeedPlugin(hf_ds_config=config)
+    accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2)
+    model = load()
+
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step // ranks))
+
+    if config and "optimizer" in config:
+        ranks, optimizer = 1, DummyOptim(model.parameters(), lr=1e-3, weight_decay=0.01)
+        scheduler = DummyScheduler(optimizer, lr_scheduler_callable=schedule)
+    else:  # accelerate steps this scheduler once for each rank
+        ranks = accelerator.num_processes
+        scheduler = schedule(optimizer := getattr(torch.optim, optimizer_class)(model.parameters(), lr=1e-3))
+    loader = torch.utils.data.DataLoader(TOKENS, batch_per_rank())
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    losses = []
+    for number, batch in enumerate(loader):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss := model(**batch).loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        losses.append(accelerator.gather(loss.detach()).mean().item())
+        if number == 1 and resume:
+            accelerator.save_state("state")
+            accelerator.load_state("state")
+    return losses
+
+
+def text(row):
+    return " ".join(f"w{token}" for token in row.tolist())
+
+
+def sft(config):
+    data = datasets.Dataset.from_list([{"text": text(row)} for row in ROWS])
+    trainer = SFTTrainer("../model", arguments(config, trl.SFTConfig), train_dataset=data)
+    trainer.train()
+    return logged(trainer)
+
+
+def dpo(config):
+    pairs = [{"prompt": text(r[:4]) + " ", "chosen": text(r[4:8]), "rejected": text(r[8:])} for r in ROWS]
+    trainer = DPOTrainer(
+        "../model", args=arguments(config, trl.DPOConfig), train_dataset=datasets.Dataset.from_list(pairs)
+    )
+    trainer.train()
+    with trl.models.unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model:
+        model.generate(ROWS[:1], max_new_tokens=2)  # as GRPO does
+    return logged(trainer)
+
+
+def _run_rank(rank, port, program, folder, ranks, options):
+    os.chdir(folder)
+    log = os.open(f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    if ranks > 1:
+        numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        launch = {**numbers, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+        os.environ.update({name: str(value) for name, value in launch.items()})
+    result = globals()[program](**options)
+    engine = sys.modules["offload_core._integrations.deepspeed"].runs[0].get_engine()
+    with open(f"{rank}.json", "w") as file:
+        json.dump([result, vars(engine.stats())], file)
+    torch.distributed.barrier()
+
+
+def _serve():
+    for line in sys.stdin:
+        job, children = json.loads(line), []
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        for rank in range(job["ranks"]):
+            if not (child := os.fork()):
+                try:
+                    _run_rank(rank, port, **job)
+                except BaseException:
+                    traceback.print_exc()
+                    os._exit(1)
+                os._exit(0)
+            children.append(child)
+        print(max(os.waitpid(child, 0)[1] for child in children), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
