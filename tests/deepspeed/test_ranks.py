@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 import offload_core.deepspeed as deepspeed
 from offload_core import CheckpointError, DistributedError
-from offload_core._ranks.storage import storage_of
+from offload_core._ranks.partition import partition_of
 from offload_core.deepspeed import utils
 from tests.core.support import assert_same, plain
 from tests.deepspeed.support import (
@@ -42,7 +42,7 @@ def test_each_stage_equals_one_process_with_all_the_data(rank):
     for stage in range(4):
         settings = {"optimizer": SGD, "train_batch_size": 16, "zero_optimization": zero(stage, rank.folder)}
         engine = start(new_model(seed=rank.number), **settings)
-        assert (storage_of(engine.module[0].weight) is not None) == (stage == 3)
+        assert (partition_of(engine.module[0].weight) is not None) == (stage == 3)
         assert_trains_like_one_process(rank, engine, new_model())
 
 
@@ -61,7 +61,7 @@ def test_a_model_that_was_built_in_a_block(rank, block_config):
     with deepspeed.zero.Init(config_dict_or_path=given[block_config]):
         model = build()
     engine = start(model, **settings)
-    assert storage_of(model[0].weight) and storage_of(model[3].weight)
+    assert partition_of(model[0].weight) and partition_of(model[3].weight)
     assert_trains_like_one_process(rank, engine, build())
 
 
