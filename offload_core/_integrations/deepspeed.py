@@ -12,6 +12,7 @@ import importlib.abc
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -83,7 +84,7 @@ def _config_on_the_command_line() -> str | None:
     """Scripts often load their model before they hand over the config."""
     words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
     options = ("--deepspeed", "--deepspeed_config", "--deepspeed-config")
-    paths = [path for option, path in zip(words, words[1:], strict=False) if option in options]
+    paths = [path for option, path in itertools.pairwise(words) if option in options]
     return next((path for path in paths if path.endswith("json") and os.path.isfile(path)), None)
 
 

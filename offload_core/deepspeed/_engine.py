@@ -62,7 +62,7 @@ class DeepSpeedEngine(nn.Module):
         self._loss_scale = LossScale(config)
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
         self._first_micro_step = 0  # with the present number of accumulation steps
-        self._syncs = True
+        self._syncs, self._owes_sync = True, False
         self._forced_boundary: bool | None = None
         self._gradient_norm: torch.Tensor | None = None
         self._was_step_applied = self._has_warned_of_skip = False
@@ -105,6 +105,7 @@ class DeepSpeedEngine(nn.Module):
         syncing = contextlib.nullcontext() if self.is_gradient_accumulation_boundary() else self.no_sync()
         with self._accumulation.managed_backward(), syncing:
             self._scaled(loss).backward(retain_graph=retain_graph)
+            self._owes_sync &= not self._syncs
         if self.is_gradient_accumulation_boundary():
             self._accumulation.collect()  # the script may look at the gradients before the step
         return loss
@@ -119,6 +120,9 @@ class DeepSpeedEngine(nn.Module):
         optimizer = self._require_optimizer("step")
         self._was_step_applied = False
         if self.is_gradient_accumulation_boundary():
+            if not self._syncs and self._owes_sync:
+                raise OffloadError("An update needs averaged gradients. Call step() outside no_sync().")
+            self.allreduce_gradients()
             self._accumulation.begin_update(optimizer)
             self._update(optimizer, lr_kwargs or {})
             self.global_steps += 1
@@ -142,7 +146,7 @@ class DeepSpeedEngine(nn.Module):
         if not (self._accumulation.may_skip_sync and self._syncs):
             yield
             return
-        self._syncs = False
+        self._syncs, self._owes_sync = False, self.world_size > 1
         set_requires_gradient_sync(self.module, False)
         try:
             yield
@@ -151,7 +155,14 @@ class DeepSpeedEngine(nn.Module):
             set_requires_gradient_sync(self.module, True)
 
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
-        """`backward` has averaged them, so this only shows their sums in `grad`."""
+        """Average what `no_sync` or accumulation has left on each rank. `step` does so itself."""
+        if self._owes_sync and self._syncs:
+            trained = [
+                weight for weight in self.module.parameters() if weight.requires_grad and weight.numel()
+            ]
+            self._owes_sync, smallest = False, min(trained, key=torch.Tensor.numel)
+            with self._accumulation.managed_backward():  # a pass that adds nothing ends by averaging all
+                smallest.backward(torch.zeros(smallest.shape, dtype=smallest.dtype, device=smallest.device))
         self._accumulation.collect()
 
     def was_step_applied(self) -> bool:

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from offload_core import CheckpointError
+from offload_core.deepspeed.utils import safe_get_full_fp32_param, zero_to_fp32
 from tests.core.models import build
 from tests.core.support import assert_same, is_paged, plain
 from tests.deepspeed.support import BF16, FP16, SGD, new_model, start, train, weights
@@ -128,3 +129,68 @@ def test_a_full_disk_keeps_the_old_16bit_model():
         assert_same(torch.load(disk / "pytorch_model.bin"), engine.module.state_dict())
 
     on_a_small_disk("disk", 50_000, body)
+
+
+def adapted(seed=0, **changes):
+    model = new_model(seed)
+    model[0].requires_grad_(False)
+    model[2].weight.requires_grad = False
+    return start(model, **changes)
+
+
+def test_a_checkpoint_without_frozen_weights_is_small_and_resumes(caplog):
+    first, second = adapted(), adapted()
+    train(first, range(2))
+    first.save_checkpoint("run", exclude_frozen_parameters=True)
+    assert sum(file.stat().st_size for file in Path("run").glob("*/model*")) < first.module[0].weight.nbytes
+    with pytest.raises(CheckpointError, match=r"without its frozen parameters.*load_module_strict=False"):
+        second.load_checkpoint("run")
+    assert_same(weights(second), weights(new_model()))
+    second.load_checkpoint("run", load_module_strict=False)
+    assert train(second, range(2)) == train(first, range(2)) and not caplog.messages
+    start().load_checkpoint("run", load_module_strict=False, load_module_only=True)  # which would train them
+    assert "loaded in part: it lacks '0.bias', '0.weight', '2.weight'" in caplog.text
+
+
+def test_a_load_that_is_not_strict_names_what_differs(caplog):
+    start().save_checkpoint("run")
+    model = new_model(seed=1)[:2].append(torch.nn.Tanh()).append(torch.nn.Linear(2, 2))
+    own, options = plain(model[3].weight), {"load_module_strict": False, "load_module_only": True}
+    start(model).load_checkpoint("run", **options)
+    assert_same([model[0].weight, model[3].weight], [new_model()[0].weight, own])
+    assert "it lacks '3.bias', '3.weight'; it has '2.bias', '2.weight'" in caplog.text
+    with pytest.raises(CheckpointError, match="does not suit"):  # nothing at all would be loaded
+        start(torch.nn.Linear(2, 2)).load_checkpoint("run", **options)
+    with pytest.raises(CheckpointError, match="shape"):
+        start(torch.nn.Sequential(torch.nn.Linear(2, 2))).load_checkpoint("run", **options)
+
+
+@pytest.mark.parametrize(("size", "is_safe"), [("5GB", False), ("100KB", False), ("100KB", True)])
+def test_zero_to_fp32_gives_transformers_the_masters(size, is_safe):
+    engine, row = start(build("gpt2"), bf16=BF16), torch.arange(8)[None]
+    engine.backward(engine(row, labels=row).loss)
+    engine.step()
+    engine.save_checkpoint("run")
+    zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict("run", "out", size, is_safe)
+    assert (len(list(Path("out").iterdir())) > 2) == (size == "100KB")
+    engine.module.config.save_pretrained("out")
+    masters = [safe_get_full_fp32_param(weight) for weight in engine.parameters()]
+    assert not torch.equal(masters[0], masters[0].bfloat16().float())
+    assert_same(weights(AutoModelForCausalLM.from_pretrained("out", dtype=torch.float32)), masters)
+    assert_same(weights(zero_to_fp32.load_state_dict_from_zero_checkpoint(build("gpt2"), "run")), masters)
+    with pytest.raises(CheckpointError, match="Give another folder"):
+        zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict("run", "out")
+
+
+def test_zero_to_fp32_says_what_is_missing_or_damaged(caplog):
+    read, engine = zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint, adapted()
+    engine.save_checkpoint("run", "whole")
+    engine.save_checkpoint("run", "part", exclude_frozen_parameters=True)
+    assert list(read("run", "whole", exclude_frozen_parameters=True)) == ["2.bias"] and not caplog.messages
+    assert list(read("run")) == ["2.bias"] and "without its frozen parameters" in caplog.text
+    (file,) = Path("run/whole").glob("model*")
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with pytest.raises(CheckpointError, match="damaged"):
+        read("run", "whole")
+    with pytest.raises(CheckpointError, match="no checkpoint"):
+        read("run", "other")

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import offload_core.deepspeed as deepspeed
 from offload_core import ConfigError
@@ -14,6 +15,7 @@ from tests.deepspeed import key_table
 from tests.deepspeed.support import SAMPLE, config, new_model, start, train, zero
 
 TEXT = SAMPLE.read_text()
+SMALL = {"param_persistence_threshold": 1000}
 
 
 def nested(key, value):
@@ -133,8 +135,48 @@ def test_keys_that_do_not_go_together(changes, words):
         start(**changes)
 
 
+def test_keys_that_ask_for_nothing_we_lack(caplog):
+    speed = {"reflow": {}, "offload_optimizer": {"device": "cpu", "super_offload": True}}
+    strays = {"comms_config": {"enabled": False}, "cuda_visible_devices": "0", "\x1b[2J": 1}
+    optimizer = {"type": "AdamW", "params": {"lr": 0.01, "bias_correction": True}}
+    engine = start(tensor_parallel={"autotp_size": 1}, zero_optimization=speed, optimizer=optimizer, **strays)
+    assert train(engine, range(3)) == pytest.approx(train(start(), range(3)))
+    assert "ignored as by DeepSpeed: 'comms_config', 'cuda_visible_devices'" in caplog.text
+    assert "\x1b" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [
+        ("zero_optimisation", "nearest is 'zero_optimization'"),
+        ("Gradient-Clipping", "nearest is 'gradient_clipping'"),
+        ("gradient_clip", "nearest is 'gradient_clipping'"),
+        ("bf_16", "nearest is 'bf16'"),
+        ("offload_optimiser", "nearest is 'zero_optimization.offload_optimizer'"),
+        ("optimizer.parameters", "nearest is 'optimizer.params'"),
+        ("zero_optimization.anything", "not a known key"),
+        ("tensor_parallel.autotp_size", "Only data parallelism"),
+    ],
+)
+def test_a_near_miss_is_no_stray_key(key, words):
+    with pytest.raises(ConfigError, match=words):
+        Config(nested(key, 2))
+
+
+def test_a_small_sub_group_leaves_room_for_the_weights():
+    settings = {"stage": 3, "sub_group_size": 100, "offload_optimizer": {"device": "nvme", "nvme_path": "a"}}
+    engine = start(torch.nn.Sequential(*map(new_model, range(16))), zero_optimization={**settings, **SMALL})
+    train(engine, range(2))
+    stats = engine.offload_engine.stats()
+    assert stats.paged_bytes > MIB and stats.bytes_read == 0
+
+
 def test_messages_carry_no_escape_codes():
-    for content in ({"\x1b[2J": 1}, {"gradient_clipping": "\x1b[2J"}, {"optimizer": {"type": "\x1b[2J"}}):
+    for content in (
+        {"fp16": {"\x1b[2J": 1}},
+        {"gradient_clipping": "\x1b[2J"},
+        {"optimizer": {"type": "\x1b[2J"}},
+    ):
         with pytest.raises(ConfigError) as caught:
             start(**content)
         assert str(caught.value).isprintable()

@@ -1,11 +1,14 @@
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import offload_core.deepspeed as deepspeed
 from offload_core import CheckpointError, DistributedError
-from offload_core._ranks.partition import partition_of
+from offload_core._ranks.storage import storage_of
 from offload_core.deepspeed import utils
+from offload_core.deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from tests.core.support import assert_same, plain
 from tests.deepspeed.support import (
     ADAM,
@@ -42,7 +45,7 @@ def test_each_stage_equals_one_process_with_all_the_data(rank):
     for stage in range(4):
         settings = {"optimizer": SGD, "train_batch_size": 16, "zero_optimization": zero(stage, rank.folder)}
         engine = start(new_model(seed=rank.number), **settings)
-        assert (partition_of(engine.module[0].weight) is not None) == (stage == 3)
+        assert (storage_of(engine.module[0].weight) is not None) == (stage == 3)
         assert_trains_like_one_process(rank, engine, new_model())
 
 
@@ -61,7 +64,7 @@ def test_a_model_that_was_built_in_a_block(rank, block_config):
     with deepspeed.zero.Init(config_dict_or_path=given[block_config]):
         model = build()
     engine = start(model, **settings)
-    assert partition_of(model[0].weight) and partition_of(model[3].weight)
+    assert storage_of(model[0].weight) and storage_of(model[3].weight)
     assert_trains_like_one_process(rank, engine, build())
 
 
@@ -119,3 +122,46 @@ def test_a_16bit_save_that_fails_or_that_one_rank_skips_raises(rank):
         with pytest.raises(DistributedError, match="rank 0 is waiting to save the 16-bit model"):
             engine.save_16bit_model(rank.folder)
     dist.barrier()
+
+
+@on_ranks(2)
+def test_the_habits_of_zero3_scripts(rank):
+    engine = start(zero_optimization=zero(folder=rank.folder / "swap"))
+    layer, waiting = engine.module[0], deepspeed.zero.ZeroParamStatus.NOT_AVAILABLE
+    hidden = [each for each in layer.parameters() if hasattr(each, "ds_id") and each.ds_status == waiting]
+    with deepspeed.zero.GatheredParameters(hidden, modifier_rank=0, enabled=bool(hidden)):
+        if rank.number == 0:
+            layer.weight.data.fill_(0.5)
+    assert (layer.weight == 0.5).all()
+
+    train(engine, [rank.number])
+    engine.backward(loss_of(engine, rank.number))
+    for kind, *key in [("fp32_param",), ("grad",), ("optimizer_state", "exp_avg")]:
+        get, put, get_whole = (
+            getattr(utils, f"safe_{name}_{kind}") for name in ("get_local", "set_local", "get_full")
+        )
+        for weight in layer.parameters():
+            halves = get_whole(weight, *key).view(2, -1)
+            assert_same(share := get(weight, *key), halves[rank.number])
+            put(weight, share + rank.number, *key)
+            assert_same(get_whole(weight, *key).view(2, -1), halves + torch.tensor([[0], [1]]))
+
+    engine.step()
+    engine.save_checkpoint(rank.folder / "run")
+    assert_same(
+        get_fp32_state_dict_from_zero_checkpoint(rank.folder / "run"), dict(engine.module.state_dict())
+    )
+
+
+@on_ranks(2)
+def test_gradients_that_were_not_averaged_yet_are_before_clipping(rank):
+    engine = start(optimizer=SGD, gradient_clipping=0.1, zero_optimization=zero(1, rank.folder))
+    for numbers, last_syncs in (range(4), True), (range(4, 8), False):
+        with engine.no_sync():
+            engine.backward(loss_of(engine, numbers[rank.number]) / 2)
+        with contextlib.nullcontext() if last_syncs else engine.no_sync():
+            engine.backward(loss_of(engine, numbers[2 + rank.number]) / 2)
+        engine.step()
+    model = new_model()
+    train_plainly(model, torch.optim.SGD(model.parameters(), **SGD["params"]), [range(4), range(4, 8)], 0.1)
+    assert_same(weights(engine), weights(model), 1e-6)

@@ -67,7 +67,7 @@ def offloaded(server, home, tmp_path, monkeypatch):
         status = server.stdout.readline()
         assert status == "0\n", "\n".join(log.read_text()[-3000:] for log in folder.glob("*.log"))
         result, stats = json.loads(Path("0.json").read_text())
-        assert stats["host_bytes"] <= MIB < stats["paged_bytes"] * ranks and stats["bytes_read"] > 0
+        assert stats["host_bytes"] <= MIB < stats["bytes_read"] * ranks
         assert Path("swap").is_dir()
         return result
 

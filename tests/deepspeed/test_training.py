@@ -309,8 +309,8 @@ def test_objects_that_deepspeed_itself_made_are_refused():
     foreign = type("FusedAdam", (torch.optim.Adam,), {"__module__": "deepspeed.ops.adam.fused_adam"})
     with pytest.raises(ConfigError, match=r"offload_core\.deepspeed\.ops\.adam"):
         deepspeed.initialize(model=model, optimizer=foreign(model.parameters()), config=config())
-    model[0].weight.ds_id = 0
-    with pytest.raises(ConfigError, match="Remove transformers' HfDeepSpeedConfig"):
+    model[0].weight.ds_tensor = torch.empty(0)
+    with pytest.raises(ConfigError, match="offload run"):
         start(model)
 
 
