@@ -73,13 +73,13 @@ class Update:
             split.split_state(state)
         if not have_same_layout(gradient, state["exp_avg"]):
             gradient = torch.empty_like(state["exp_avg"], dtype=gradient.dtype).copy_(gradient)
+        if isinstance(weight, PagedTensor):
+            weight._handle.release_dependents()
         self.operands = [weight, gradient, *(state[name] for name in names)]
         if split is not None:
             self.operands = [split.own_part(t, changes=t is not gradient) for t in self.operands]
         self.weight, self.state, self.settings = weight, state, settings
         self.catch_up()
-        if isinstance(weight, PagedTensor):
-            weight._handle.release_dependents()
 
     def catch_up(self) -> torch.Tensor | float | None:
         """Finish earlier work on the operands, except a clipping factor, which is returned."""

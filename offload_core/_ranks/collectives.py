@@ -32,6 +32,11 @@ class Collectives:
         self.is_gloo = backend == "gloo"
         self.device = CPU if self.is_gloo else accelerator.device
         self.timeout_seconds = process_group_timeout()
+        self._accelerator, self._stream, self._has_side_streams = (
+            accelerator,
+            accelerator.current_stream(),
+            False,
+        )
         self.failure: str | None = None
         self.bytes_sent = self.bytes_received = 0
         try:
@@ -46,6 +51,14 @@ class Collectives:
 
     def empty(self, count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device=self.device)
+
+    def use(self, *tensors: torch.Tensor) -> None:
+        """Before this thread's stream reads tensors that another stream may have made."""
+        if not self.is_gloo and (stream := self._accelerator.current_stream()) is not self._stream:
+            stream.wait(self._stream.record())
+            self._stream, self._has_side_streams = stream, True
+        for tensor in tensors if self._has_side_streams else ():
+            tensor.record_stream(torch.accelerator.current_stream())
 
     def all_gather(self, rows: torch.Tensor) -> Wait:
         """Fill in the other ranks' rows."""
@@ -101,11 +114,17 @@ class Collectives:
         cause = str(error).strip().partition("\n")[0] or repr(error)
         return self.failure or f"Rank {self.rank} has lost contact with another, which may have died: {cause}"
 
-    def _launch(
-        self, result: torch.Tensor, collective: Callable[..., Any], *args: Any, **options: Any
-    ) -> Wait:
-        work = self._checked(lambda: collective(*args, **options, group=self._group, async_op=True))
-        return lambda: (self._checked(work.wait), result, args)[1]
+    def _launch(self, result: torch.Tensor, launch: Callable[..., Any], *args: Any, **options: Any) -> Wait:
+        operands = [value for value in args if isinstance(value, torch.Tensor)]
+        self.use()
+        work = self._checked(lambda: launch(*args, **options, group=self._group, async_op=True))
+
+        def wait() -> torch.Tensor:
+            self._checked(work.wait)
+            self.use(*operands)
+            return result
+
+        return wait
 
     def _checked(self, call: Callable[[], T]) -> T:
         try:

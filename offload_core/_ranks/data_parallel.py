@@ -53,10 +53,10 @@ class DataParallel(Peers, Crew):
             collectives.close(on_device=True)
             raise
         self.rank, self.size, self._process = collectives.rank, collectives.size, os.getpid()
-        self._meeting = meeting = Rendezvous(collectives, self.pager)
-        self._all_gather = AllGather(meeting, self.pager, transit_bytes)
-        self._context = context = Context(self.pager, collectives, meeting, self._all_gather, ops.dispatch)
-        meeting.joiners["norms"] = functools.partial(ops.gather_norms, context)
+        self._rendezvous = rendezvous = Rendezvous(collectives, self.pager)
+        self._all_gather = AllGather(collectives, rendezvous, self.pager, transit_bytes)
+        self._context = context = Context(self.pager, collectives, rendezvous, self._all_gather, ops.dispatch)
+        rendezvous.joiners["norms"] = functools.partial(ops.gather_norms, context)
         self._reducer = Reducer(context)
         self.registry = Registry(context, self._reducer, shards_weights=shards_weights)
         self._steps = Steps(context, self.registry, self._reducer)
@@ -70,15 +70,15 @@ class DataParallel(Peers, Crew):
     def settle(self, *, release: bool = False) -> None:
         self._context.whole_copies.clear()
         with contextlib.suppress(OffloadError):  # the next collective raises it
-            self._meeting.catch_up()
+            self._rendezvous.catch_up()
             self._all_gather.settle(release=release)
 
     def fail(self, reason: str) -> None:
-        self._meeting.fail(reason)
+        self._rendezvous.fail(reason)
 
     def meet(self, activity: str, note: T) -> list[T]:
         self._steps.end_abandoned_step()
-        return self._meeting.barrier(activity, activity, note)
+        return self._rendezvous.barrier(activity, activity, note)
 
     def shares(self, numel: int) -> list[slice]:
         return [share_of(numel, rank, self.size) for rank in range(self.size)]
@@ -88,7 +88,7 @@ class DataParallel(Peers, Crew):
         for tensor in tensors:
             assert isinstance(tensor, PagedTensor)
             tensor._handle.release_dependents()
-        with self._meeting.writing(("load", len(tensors)), "load a checkpoint"):
+        with self._rendezvous.writing(("load", len(tensors)), "load a checkpoint"):
             yield [self._give_up_values(tensor) for tensor in tensors]
 
     def add_to(self, stats: Stats) -> Stats:
@@ -100,7 +100,7 @@ class DataParallel(Peers, Crew):
             in_flight=(all_gather.in_flight is not None) + (self._reducer.in_flight is not None),
             host_bytes=all_gather.kept_bytes * (self.pager.device.type == "cpu"),
             device_bytes=all_gather.kept_bytes * (self.pager.device.type != "cpu"),
-            stall_seconds=self._meeting.stall_seconds,
+            stall_seconds=self._rendezvous.stall_seconds,
         )
         totals: dict[str, Any] = {name: stats[name] + own[name] for name in stats}
         return Stats(**totals)
@@ -112,14 +112,11 @@ class DataParallel(Peers, Crew):
         for hook in self._steps.hooks:
             hook.remove()
         self.registry.close()
-        if has_failed := error is not None and not (isinstance(error, SystemExit) and not error.code):
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self.fail(f"It has ended with {error!r}.")
         self.pager.release_dependents()
         self.settle(release=True)
-        self._meeting.close()
-        # After a failure, the device's group could wait for a collective that a dead rank never finishes.
-        self._context.collectives.close(on_device=not has_failed and self._meeting.has_closed_together)
-        self._meeting.shards.clear()
+        self._rendezvous.close()
 
     def _give_up_values(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = storage_of(tensor)

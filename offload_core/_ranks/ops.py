@@ -1,7 +1,6 @@
 """Ops that each rank can run on its own shards. Any other op gathers its operands, by the usual rules."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ import torch.distributed as dist
 
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind
-from offload_core._ranks import rendezvous
 from offload_core._ranks.collectives import sum_dtype
-from offload_core._ranks.schedule import Op, Request
+from offload_core._ranks.schedule import Op, Patience, Request
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._tensor import clipping, creation, elementwise
 from offload_core._tensor.call import Call, op_name
@@ -29,18 +27,15 @@ _LIST_RULES: dict[Rule, Rule] = {
 
 
 def dispatch(context: Context, call: Call, rule: Rule) -> Any:
-    first, meeting = storage_of(call.tensors[0]), context.rendezvous
+    first, rendezvous = storage_of(call.tensors[0]), context.rendezvous
     is_addend = call.op is torch.ops.aten.add_.Tensor and _torch_private.is_accumulating_gradient()
     if first is not None and is_addend and first.take_addend(call.args[1]):
         return call.tensors[0]
     if first is not None and call.op is torch.ops.aten.embedding_renorm_.default:
         table, rows, *options = call.args  # `max_norm` would otherwise shrink only the rows of rank 0
-        notes = meeting.barrier(
-            ("renorm", first.name), f"apply max_norm to {first.title}", rows.flatten().tolist()
-        )
-        return rule(
-            Call(call.op, (table, rows.new_tensor(sorted(set().union(*notes))), *options), call.kwargs)
-        )
+        notes = rendezvous.barrier(first.name, f"apply max_norm to {first.title}", rows.flatten().tolist())
+        rows = rows.new_tensor(sorted(set().union(*notes)))
+        return rule(Call(call.op, (table, rows, *options), call.kwargs))
     if rule is clipping.norm:
         return _norm(context, call)
     if rule is clipping.norm_each:
@@ -58,12 +53,12 @@ def dispatch(context: Context, call: Call, rule: Rule) -> Any:
     for tensor in changed:
         assert isinstance(tensor, PagedTensor)
         tensor._handle.release_dependents()
-    with meeting.writing(*(("", "") if meeting.is_writing else _describe(call, changed))):
+    with rendezvous.writing(*(("", "") if rendezvous.is_writing else _describe(call, changed))):
         result = run()
     if op_name(call.op) == "_amp_foreach_non_finite_check_and_unscale_":
-        with meeting.lock:
+        with rendezvous.lock:
             found = call.argument("found_inf").to(context.collectives.device)
-            meeting.barrier("overflow", "check gradients for overflow")
+            rendezvous.barrier("overflow", "check gradients for overflow")
             call.argument("found_inf").copy_(context.collectives.all_reduce(found, dist.ReduceOp.MAX))
     return result
 
@@ -71,12 +66,12 @@ def dispatch(context: Context, call: Call, rule: Rule) -> Any:
 def gather_norms(context: Context, request: Request) -> bool:
     """One collective for the norms of many tensors, which stay on the device."""
     _, order, pieces = request.key
-    collectives, meeting = context.collectives, context.rendezvous
-    storages: list[Any] = [meeting.shards.of(piece) for piece in pieces]
+    collectives, rendezvous = context.collectives, context.rendezvous
+    storages: list[Any] = [rendezvous.shards.of(piece) for piece in pieces]
     norms = [torch.linalg.vector_norm(each.values(), order, dtype=sum_dtype(each.dtype)) for each in storages]
     rows = torch.stack(norms).to(collectives.device).repeat(collectives.size, 1)
-    with meeting.lock:
-        if meeting.agree(request, math.inf if meeting.is_writing else rendezvous.PATIENCE_SECONDS) is None:
+    with rendezvous.lock:
+        if rendezvous.agree(request) is None:
             return False
         rows = collectives.all_gather(rows)().to(context.pager.device)
     totals = torch.linalg.vector_norm(rows, order, dim=0) if order else rows.sum(0)
@@ -97,12 +92,14 @@ def _norm(context: Context, call: Call) -> Any:
     if storage.norm is None or storage.norm[0] != (storage.version, order):
         storages: list[Any] = [storage]
         if storage.owner is not None and not _torch_private.in_backward():
-            gradients: list[Any] = [
-                each for each in list(context.rendezvous.shards.values()) if each.is_in_use
+            storages = list(context.rendezvous.shards.values())
+            storages = [
+                s for s in storages if s.is_in_use and s.owner is not None and s.dtype.is_floating_point
             ]
-            storages = [each for each in gradients if each.owner is not None and each.dtype.is_floating_point]
         pieces = sorted((each.piece() for each in storages if each.local is not None), key=repr)
-        request = Request(Op.COLLECTIVE, f"take the norm of {storage.title}", ("norms", order, pieces))
+        patience = Patience.ENDLESS if storage.is_changing else Patience.LONG
+        key, activity = ("norms", order, pieces), f"take the norm of {storage.title}"
+        request = Request(Op.COLLECTIVE, activity, key, patience=patience)
         if not gather_norms(context, request):
             return clipping.norm(call)
     assert storage.norm is not None
@@ -141,9 +138,8 @@ def _suits_shards(context: Context, call: Call, lead: torch.Tensor, operands: li
     """Only in a step are a new tensor, or the values of a whole one, sure to be the same on every rank."""
     usual = {"memory_format": torch.preserve_format, "layout": torch.strided, "device": lead.device}
     keeps_layout = all(call.kwargs.get(name) in (None, value) for name, value in usual.items())
-    if not (
-        operands[0][1] if call.written else context.step and keeps_layout and not call.argument("pin_memory")
-    ):
+    can_make = context.step and keeps_layout and not call.argument("pin_memory")
+    if not (operands[0][1] if call.written else can_make):
         return False
     for tensor, storage, access in operands:
         if storage is None and tensor.numel() == 1 and tensor.dim() <= lead.dim():
@@ -155,17 +151,11 @@ def _suits_shards(context: Context, call: Call, lead: torch.Tensor, operands: li
     return True
 
 
-def _local(
-    context: Context, tensor: torch.Tensor, storage: ShardedStorage | None, access: Access
-) -> torch.Tensor:
+def _local(context: Context, tensor: torch.Tensor, storage: ShardedStorage | None, access: Access) -> Any:
+    if storage is None and tensor.numel() == 1:
+        return tensor.view(1) if tensor.dim() > 1 else tensor
     if storage is None:
-        return (
-            context.own_slice(tensor)
-            if tensor.numel() > 1
-            else tensor.view(1)
-            if tensor.dim() > 1
-            else tensor
-        )
+        return context.own_slice(tensor)
     assert isinstance(tensor, PagedTensor)
     if access is Access.OVERWRITE:
         tensor._handle.prepare_to_overwrite()
@@ -180,16 +170,14 @@ def _describe(call: Call, changed: list[torch.Tensor]) -> tuple[str, str]:
     """Ranks that differ in any number would leave a tensor that is partly one thing and partly another."""
     storages = list(filter(None, map(storage_of, changed)))
     may_wait = storages[0].owner is None  # a gradient is changed in every step, by a factor on the device
-    values = [
-        v for each in (*call.args, *call.kwargs.values()) for v in (each if type(each) is list else [each])
-    ]
-    scalars = [
-        t for t in call.tensors if t.dim() == 0 and (may_wait or t.is_cpu) and t not in set(call.written)
-    ]
-    numbers = [
-        *(value for value in values if not isinstance(value, torch.Tensor)),
-        *(t.item() for t in scalars),
-    ]
+    values = [item for each in (*call.args, *call.kwargs.values()) for item in _listed(each)]
+    read = (t for t, access in zip(call.tensors, call.accesses, strict=True) if access is Access.READ)
+    numbers = [value for value in values if not isinstance(value, torch.Tensor)]
+    numbers += [tensor.item() for tensor in read if tensor.dim() == 0 and (may_wait or tensor.is_cpu)]
     names = [storage.piece() for storage in storages if storage.values() is not None]
     text = f"{op_name(call.op)}({', '.join(map(str, numbers))})"
     return repr((str(call.op), names, text)), f"change {storages[0].title} by {text[:200]}"
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]

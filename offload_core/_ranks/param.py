@@ -13,7 +13,7 @@ from offload_core._paging.block import Kind
 from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._tensor.layout import have_same_layout, is_dense
-from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, wrap
+from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, view_of, wrap
 from offload_core._tensor.sharing import Sharing
 
 params = WeakIdKeyDictionary()  # by weight, of all open engines
@@ -52,7 +52,7 @@ class Param(Sharing):
         self.is_accumulating = False  # between autograd's hooks before and after it adds to the gradient
         self._weight = weakref.ref(weight)
         self._made: Counter[str] = Counter()  # by role, because gradients come in any order
-        self._whole: PagedTensor | None = None
+        self._update: tuple[PagedTensor, ShardedStorage, PagedTensor] | None = None
 
     @property
     def weight(self) -> torch.Tensor:
@@ -126,15 +126,20 @@ class Param(Sharing):
         """A weight that every rank has whole passes for a sharded one, so that each updates only its share."""
         weight = self.weight
         assert isinstance(weight, PagedTensor)
-        self._whole, storage = wrap(weight._handle, weight, weight.device), self.new_storage("update", weight)
-        storage.local = self.context.own_slice(self._whole)
-        weight._handle = storage.new_tensor(weight, Kind.PARAMETERS)._handle
+        if self._update is None or self._update[0]._handle is not weight._handle:
+            whole, storage = wrap(weight._handle, weight, weight.device), self.new_storage("update", weight)
+            storage.local = self.context.own_slice(whole)
+            self._update = whole, storage, storage.new_tensor(weight, Kind.PARAMETERS)
+        weight._handle, self._update[1].is_in_use = self._update[2]._handle, True
+        self._update[1].note_change()
         self.join_bucket()
 
     def end_update(self) -> None:
-        """Gather the other ranks' shares of the update."""
-        weight, whole, self._whole = self.weight, self._whole, None
-        assert isinstance(weight, PagedTensor) and whole is not None
-        if (storage := storage_of(weight)) is not None and isinstance(storage.name, tuple):
-            whole.copy_(weight)
-            weight._handle, storage.is_in_use, storage.gathered = whole._handle, False, None
+        """Gather the other ranks' shares of the update, unless the optimizer has given the weight other data."""
+        weight = self.weight
+        assert isinstance(weight, PagedTensor) and self._update is not None
+        whole, storage, sharded = self._update
+        if weight._handle is sharded._handle:
+            weight._handle = whole._handle
+            weight.data.copy_(view_of(weight, weight, sharded._handle))
+        storage.is_in_use, storage.gathered = False, None

@@ -1,10 +1,10 @@
 """Averages gradients: sharded ones a bucket at a time as they appear, and the rest when the backward pass ends."""
 
 import functools
-import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch.utils.hooks import unserializable_hook
@@ -12,20 +12,17 @@ from torch.utils.hooks import unserializable_hook
 from offload_core import _torch_private
 from offload_core._errors import DistributedError, UnsupportedError
 from offload_core._paging.block import Kind
-from offload_core._ranks import rendezvous
 from offload_core._ranks.all_gather import BACKWARD
 from offload_core._ranks.collectives import Wait, sum_dtype
 from offload_core._ranks.param import Param, params
-from offload_core._ranks.schedule import Op, Request
-from offload_core._ranks.shard import Bucket, share_of
+from offload_core._ranks.schedule import Op, Patience, Request
+from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._sizes import MIB
 from offload_core._tensor.layout import flattened
 from offload_core._tensor.paged import PagedTensor, is_ordinary, note_norm, paged_copy
 from offload_core._tensor.passes import untraced
 
-# A gradient that is put off takes swap space that nobody has reserved, so slow ranks are given longer.
-_PATIENCE_FACTOR = 15
 _ALL_REDUCE_BYTES = 256 * MIB
 
 
@@ -33,14 +30,13 @@ class Reducer:
     def __init__(self, context: Context) -> None:
         self.params: weakref.WeakValueDictionary[int, Param] = weakref.WeakValueDictionary()
         self.in_flight: Callable[[], None] | None = None
-        self._context, self._meeting, self._collectives = context, context.rendezvous, context.collectives
-        self._held: dict[
-            int, torch.Tensor
-        ] = {}  # this rank's own gradients, flat, until their bucket is reduced
+        self._context, self._rendezvous, self._collectives = context, context.rendezvous, context.collectives
+        # This rank's own gradients, flat, until their bucket is reduced.
+        self._held: dict[int, torch.Tensor] = {}
         self._local: set[int] = set()  # parameters whose `.grad` is this rank's own
         self._partial: set[int] = set()  # those that only some ranks have given a gradient in this pass
         self._is_in_backward = False
-        self._meeting.joiners["reduce"] = self._join
+        self._rendezvous.joiners["reduce"] = self._join
 
     def watch(self, param: Param) -> None:
         weight = param.weight
@@ -63,13 +59,13 @@ class Reducer:
     def flush(self) -> None:
         """Reduce all that is held, and store the results."""
         while self._held:
-            self._reduce(self.params[max(self._held)].bucket, math.inf)
+            self._reduce(self.params[max(self._held)].bucket, Patience.ENDLESS)
         self.finish()
 
     def finish(self) -> None:
         if (store := self.in_flight) is not None:
             self.in_flight = None
-            with torch.no_grad(), self._meeting.failing("store a gradient"):
+            with torch.no_grad(), self._rendezvous.failing("store a gradient"):
                 store()
 
     def average(self, numbers: Collection[int], activity: str) -> None:
@@ -77,12 +73,12 @@ class Reducer:
         local = [
             param for number in sorted(numbers) if (param := self.params.get(number)) and self.is_local(param)
         ]
-        with torch.no_grad(), self._meeting.failing(activity), self._meeting.lock:
+        with torch.no_grad(), self._rendezvous.failing(activity), self._rendezvous.lock:
             for param in local:
                 if param.is_split:
                     self._hold(param, param.weight.grad)
             self.flush()
-            notes = self._meeting.barrier("average", activity, [p.number for p in local if not p.is_split])
+            notes = self._rendezvous.barrier("average", activity, [p.number for p in local if not p.is_split])
             batches: dict[tuple[torch.dtype, int], list[Param]] = defaultdict(list)
             nbytes = 0
             for param in map(self.params.__getitem__, sorted(set().union(*notes))):
@@ -108,7 +104,7 @@ class Reducer:
         if not is_sharded:
             self._local.add(param.number)
         if not (param.requires_sync or is_sharded):
-            if param.is_split and is_ordinary(gradient):
+            if param.is_split:
                 weight.grad = self._paged(param, gradient)
             return
         if not self._is_in_backward:
@@ -118,18 +114,13 @@ class Reducer:
             return
         if not is_sharded:
             self._hold(param, gradient)
-        patience, others = (
-            _PATIENCE_FACTOR * rendezvous.PATIENCE_SECONDS,
-            map(self.params.get, param.bucket.numbers),
-        )
-        if all(
-            p is None or p.number in self._held or not (p.weight.requires_grad and p.is_split) for p in others
-        ):
-            self._reduce(param.bucket, patience)
+        others = filter(None, map(self.params.get, param.bucket.numbers))
+        if all(p.number in self._held or not (p.weight.requires_grad and p.is_split) for p in others):
+            self._reduce(param.bucket, Patience.LONG)
         # A weight that gets no gradient must not keep the others of its bucket in memory.
         plain = {number: held for number, held in self._held.items() if not isinstance(held, PagedTensor)}
         if sum(held.nbytes for held in plain.values()) > self._context.all_gather.largest_bucket_bytes:
-            self._reduce(self.params[next(iter(plain))].bucket, patience)
+            self._reduce(self.params[next(iter(plain))].bucket, Patience.LONG)
 
     def _end_backward(self) -> None:
         self._is_in_backward = False
@@ -151,16 +142,17 @@ class Reducer:
         return storage
 
     def _paged(self, param: Param, gradient: torch.Tensor) -> torch.Tensor:
-        lineage = "whole gradient", param.number
-        return paged_copy(
-            self._context.pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage
-        )
+        pager, lineage = self._context.pager, ("whole gradient", param.number)
+        if not is_ordinary(gradient):
+            return gradient
+        return paged_copy(pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage)
 
     def _hold(self, param: Param, gradient: torch.Tensor | None) -> None:
         assert gradient is not None
         with torch.no_grad():
             flat, earlier = flattened(param.laid_like_weight(gradient)), self._held.get(param.number)
             self._held[param.number] = flat if earlier is None else earlier + flat
+        self._collectives.use()
         self._local.discard(param.number)
         self._ensure_storage(param)
         weight = param.weight
@@ -177,7 +169,7 @@ class Reducer:
     def _complete(self, number: int) -> None:
         """Before a gradient is used. In the middle of a backward pass, that is by a hook."""
         if number in self._held:
-            self._reduce(self.params[number].bucket, math.inf)
+            self._reduce(self.params[number].bucket, Patience.ENDLESS)
         self.finish()
         if number in self._partial:
             raise DistributedError(
@@ -185,73 +177,61 @@ class Reducer:
                 "different paths. Use it after backward() has returned."
             )
 
-    def _reduce(self, bucket: Bucket, patience: float) -> None:
+    def _reduce(self, bucket: Bucket, patience: Patience) -> None:
         numbers = [number for number in bucket.numbers if number in self._held]
-        activity, position = f"average the gradient of {self.params[numbers[0]].title}", bucket.numbers[0]
-        self._launch(
-            Request(Op.COLLECTIVE, activity, ("reduce", numbers), None, BACKWARD - 2 * position), patience
-        )
+        key, position = ("reduce", numbers), BACKWARD - 2 * bucket.numbers[0]
+        activity = f"average the gradient of {self.params[numbers[0]].title}"
+        self._launch(Request(Op.COLLECTIVE, activity, key, None, position, patience))
 
     def _join(self, request: Request) -> None:
         """A sum can be taken in parts, so a rank that has no gradient yet gives zeros, and may add its own later."""
         for param in map(self.params.__getitem__, request.key[1]):
             if self.is_local(param):
                 self._hold(param, param.weight.grad)
-        self._launch(request, rendezvous.PATIENCE_SECONDS)
+        self._launch(request)
         self.finish()
 
     @torch.no_grad()
-    def _launch(self, request: Request, patience: float) -> None:
-        self._meeting.catch_up()
+    def _launch(self, request: Request) -> None:
+        self._rendezvous.catch_up()
         batch = [self.params[number] for number in request.key[1]]
         own = [self._held.pop(param.number, None) for param in batch]
         length = sum(param.own_numel for param in batch)
         chunk = self._context.all_gather.bucket_bytes // (self._collectives.size * batch[0].weight.itemsize)
         chunk = length if len(batch) > 1 else max(chunk, 1)  # only a weight that is alone can exceed a bucket
+        request = request._replace(note=[gradient is not None for gradient in own])
         for start in range(0, length, chunk):
             self.finish()
             rows = self._pack(batch, own, start, chunk)
-            with self._meeting.lock:
-                asked = request._replace(note=[gradient is not None for gradient in own])
-                again = request._replace(op=Op.BARRIER, key=start, note=asked.note)
-                if (notes := self._meeting.agree(*((again,) if start else (asked, patience)))) is None:
-                    for param, gradient in zip(batch, own, strict=True):
-                        if gradient is not None:
-                            self._hold_in_pages(param, gradient)
+            with self._rendezvous.lock:
+                if (notes := self._rendezvous.agree(request)) is None:  # they wait in pages instead
+                    kept = ((p, g) for p, g in zip(batch, own, strict=True) if g is not None)
+                    self._held.update(
+                        {param.number: self._paged(param, gradient) for param, gradient in kept}
+                    )
                     return
                 wait = self._collectives.reduce_scatter(rows)
             for param, given in zip(batch, zip(*notes, strict=True), strict=True):
                 self._ensure_storage(param).note_change()
                 self._partial.update([] if all(given) else [param.number])
-            self.finish()
             self.in_flight = functools.partial(self._store, batch, wait, start, start + chunk >= length)
-        self._context.pager.heap.note_turnover(rows.nbytes * rows.is_cpu)
+            request = Request(Op.BARRIER, request.activity, start, request.note)
+            self._context.pager.heap.note_turnover(rows.nbytes * rows.is_cpu)
 
-    def _hold_in_pages(self, param: Param, gradient: torch.Tensor) -> None:
-        self._held[param.number] = (
-            gradient if isinstance(gradient, PagedTensor) else self._paged(param, gradient)
-        )
-
-    def _pack(
-        self, batch: list[Param], gradients: Sequence[torch.Tensor | None], start: int, chunk: int
-    ) -> torch.Tensor:
+    def _pack(self, batch: list[Param], own: list[Any], start: int, chunk: int) -> torch.Tensor:
         """A row for each rank. A device's collective adds in the type that it is given, so that is fp32 at least."""
-        ranks, dtype = (
-            self._collectives.size,
-            functools.reduce(torch.promote_types, [p.weight.dtype for p in batch]),
-        )
-        sizes = [min(param.own_numel - start, chunk) for param in batch]
+        ranks, sizes = self._collectives.size, [min(param.own_numel - start, chunk) for param in batch]
+        dtype = functools.reduce(torch.promote_types, [param.weight.dtype for param in batch])
         dtype = dtype if self._collectives.is_gloo else sum_dtype(dtype)
         rows = self._collectives.empty(ranks * sum(sizes), dtype).view(ranks, -1)
-        for param, gradient, place in zip(batch, gradients, rows.split(sizes, dim=1), strict=True):
+        for param, gradient, place in zip(batch, own, rows.split(sizes, dim=1), strict=True):
             if gradient is None:
                 place.zero_()
-            elif len(gradient) == place.numel() and is_ordinary(gradient):
-                place.copy_(gradient.view(place.shape))
-            else:
-                for rank, row in enumerate(place):
-                    part = gradient[share_of(param.weight.numel(), rank, ranks)][start : start + chunk]
-                    row[: len(part)].copy_(part)
+                continue
+            self._collectives.use(gradient)
+            full, last = gradient.tensor_split([(ranks - 1) * param.own_numel])
+            place[:-1].copy_(full.view(ranks - 1, -1)[:, start : start + chunk])
+            place[-1, : max(len(last) - start, 0)].copy_(last[start : start + chunk])
         return rows
 
     def _store(self, batch: list[Param], wait: Wait, start: int, is_last: bool) -> None:

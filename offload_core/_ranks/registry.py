@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +12,16 @@ from torch.nn.modules import module as module_hooks
 
 from offload_core import _torch_private
 from offload_core._errors import ConfigError
-from offload_core._paging.block import Kind, Origin
+from offload_core._paging.block import Kind
 from offload_core._ranks import budget
+from offload_core._ranks.broadcast import broadcast, scatter
 from offload_core._ranks.param import Param, can_shard, params
 from offload_core._ranks.reduce import Reducer
 from offload_core._ranks.shard import Bucket
-from offload_core._ranks.storage import Context, ShardedStorage, storage_of
+from offload_core._ranks.storage import Context, storage_of
 from offload_core._sizes import MIB
 from offload_core._tensor.convert import offload_module
-from offload_core._tensor.layout import flattened, is_dense
-from offload_core._tensor.paged import PagedTensor, is_ordinary, is_whole_block, paged_copy, plain_copy
+from offload_core._tensor.paged import PagedTensor, is_ordinary, paged_copy
 from offload_core._tensor.passes import ModuleHook, untraced
 
 logger = logging.getLogger(__name__)
@@ -70,32 +69,9 @@ class Registry:
         if self._shards_weights and isinstance(weight, PagedTensor) and storage_of(weight) is None:
             with torch.inference_mode(False), torch.no_grad():
                 if can_shard(self._context, weight):
-                    storage = self._scatter(weight, title)
+                    storage = scatter(self._context, next(self._numbers), title, weight)
                     self._context.pager.give_away(weight._handle, storage)
                     storage.live_with(weight._handle)
-
-    def broadcast_small(self, tensors: Sequence[torch.Tensor], *, compares: bool) -> list[int]:
-        """Give them rank 0's values in one collective. To say which differed, the host waits for the device."""
-        order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)  # keeps them aligned
-        targets, device = [tensors[index].data for index in order], self._context.collectives.device
-        own = torch.cat(
-            [t.reshape(-1).contiguous().view(torch.uint8).to(device) for t in map(_plain, targets)]
-        )
-        new = self._context.from_rank_0("small", "share small tensors", own.clone() if compares else own)
-        if compares and torch.equal(own, new):
-            return []
-        sizes = [target.nbytes for target in targets]
-        values = [part.view(t.dtype).view(t.shape) for t, part in zip(targets, new.split(sizes), strict=True)]
-        if not compares:
-            _torch_private.foreach_copy(targets, values)
-            return []
-        differing = [
-            i for i, same in enumerate(map(torch.equal, own.split(sizes), new.split(sizes))) if not same
-        ]
-        for index in differing:  # a constant may be expanded, and cannot be written
-            with torch.inference_mode(targets[index].is_inference()):
-                targets[index].copy_(values[index])
-        return [order[index] for index in differing]
 
     def register_additions(self, module: nn.Module, root: nn.Module) -> None:
         """Parameters that were added since, such as LoRA's, must start alike and be averaged too."""
@@ -108,9 +84,8 @@ class Registry:
     def _check_alike(self, module: nn.Module) -> None:
         named = (*module.named_parameters(), *module.named_buffers())
         own = [f"{name!r} as {t.dtype} of shape {tuple(t.shape)}" for name, t in named if _has_values(t)]
-        first, *others = self._context.rendezvous.barrier(
-            "offload", f"offload a {type(module).__name__}", own
-        )
+        activity = f"offload a {type(module).__name__}"
+        first, *others = self._context.rendezvous.barrier("offload", activity, own)
         for rank, other in enumerate(others, start=1):
             for ours, theirs in itertools.zip_longest(first, other, fillvalue="nothing"):
                 if ours != theirs:
@@ -137,10 +112,10 @@ class Registry:
                 weight._sharing = params[weight]
                 if not params[weight].is_split and weight.nbytes > MIB:
                     _warn_of_shared_storage()
+        whole = {repr(name): t for name, t in (*new.items(), *module.named_buffers()) if not storage_of(t)}
         with torch.inference_mode(False), torch.no_grad():
-            whole = (*new.items(), *module.named_buffers())
-            self._broadcast(
-                [(repr(name), t) for name, t in whole if _has_values(t) and storage_of(t) is None]
+            broadcast(
+                self._context, {title: tensor for title, tensor in whole.items() if _has_values(tensor)}
             )
         # Wrappers such as PEFT's call a model's `forward` directly, past its own hooks.
         for hooked in (module, *module.children()):
@@ -153,49 +128,8 @@ class Registry:
         pager = self._context.pager
         if not can_shard(self._context, plain):
             return paged_copy(pager, plain, pager.device, kind=Kind.PARAMETERS)
-        return self._scatter(plain, "a weight").new_tensor(plain, Kind.PARAMETERS)
-
-    def _scatter(self, tensor: torch.Tensor, title: str) -> ShardedStorage:
-        storage = ShardedStorage(self._context, next(self._numbers), title, tensor)
-        if (origin := self._common_origin(tensor, title)) is not None:
-            offset = origin.offset + storage.share.start * tensor.itemsize
-            storage.new_local(Kind.PARAMETERS, origin=Origin(origin.source, offset))
-        else:
-            storage.new_local(Kind.PARAMETERS)
-            for start, memory in self._chunks_of_rank_0(tensor, title):
-                storage.keep_own_bytes(start, memory)
-        return storage
-
-    def _broadcast(self, named: Sequence[tuple[str, torch.Tensor]]) -> None:
-        small: list[torch.Tensor] = []
-        for title, tensor in named:
-            if not is_dense(tensor) or (tensor.nbytes <= MIB and not isinstance(tensor, PagedTensor)):
-                small.append(tensor)
-            elif self._common_origin(tensor, title) is None:
-                for start, memory in self._chunks_of_rank_0(tensor, title):
-                    if self._context.collectives.rank != 0:
-                        flattened(tensor).view(torch.uint8)[start : start + len(memory)].copy_(memory)
-        if small:
-            self.broadcast_small(small, compares=True)
-
-    def _common_origin(self, tensor: torch.Tensor, title: str) -> Origin | None:
-        """Where the tensor is in a pretrained model's file, if that is the very same file for all ranks."""
-        is_paged = isinstance(tensor, PagedTensor) and is_whole_block(tensor)
-        origin = tensor._handle.pager.untouched_origin(tensor._handle) if is_paged else None  # type: ignore[attr-defined]
-        own = origin and (origin.source.identity, origin.offset)
-        activity = f"offload {title}, {tensor.dtype} of shape {tuple(tensor.shape)}"
-        notes = self._context.rendezvous.barrier((tensor.shape, tensor.stride(), tensor.dtype), activity, own)
-        return origin if all(note == own for note in notes) else None
-
-    def _chunks_of_rank_0(self, tensor: torch.Tensor, title: str) -> Iterator[tuple[int, torch.Tensor]]:
-        context, own_bytes = self._context, flattened(tensor).view(torch.uint8)
-        for start in range(0, len(own_bytes), context.chunk_bytes):
-            chunk = own_bytes[start : start + context.chunk_bytes]
-            memory = context.collectives.empty(len(chunk))
-            if context.collectives.rank == 0:
-                memory.copy_(chunk)
-            yield start, context.from_rank_0("offload", f"offload {title}", memory)
-            context.pager.heap.note_turnover(len(chunk))
+        storage = scatter(self._context, next(self._numbers), "a weight", plain)
+        return storage.new_tensor(plain, Kind.PARAMETERS)
 
 
 class _AdditionsHook(ModuleHook):
@@ -205,23 +139,19 @@ class _AdditionsHook(ModuleHook):
     @untraced
     def __call__(self, module: nn.Module, *_: Any) -> None:
         registry, root = self._registry(), self._root()
-        is_training = torch.is_grad_enabled() and not _torch_private.in_backward()
-        # A deep copy of the model has these hooks too, and is left alone until it is offloaded itself.
         if (
-            registry is not None
-            and root is not None
-            and is_training
-            and not _torch_private.is_transform_active()
+            not torch.is_grad_enabled()
+            or _torch_private.in_backward()
+            or _torch_private.is_transform_active()
         ):
+            return
+        # A deep copy of the model has these hooks too, and is left alone until it is offloaded itself.
+        if registry is not None and root is not None:
             registry.register_additions(module, root)
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
     return (isinstance(tensor, PagedTensor) or is_ordinary(tensor)) and tensor.numel() > 0
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return plain_copy(tensor) if isinstance(tensor, PagedTensor) else tensor
 
 
 @functools.cache

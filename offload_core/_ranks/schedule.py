@@ -4,13 +4,14 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+PATIENCE_SECONDS = 2.0
 # How long a rank may sit in one of the program's own collectives while another cannot go on without it.
 STUCK_SECONDS = 5.0
 _ACTIVITIES_NAMED = 4
-ADVICE = (
-    "All ranks must offload the same models, and make the same backward passes, optimizer steps, checkpoints "
-    "and changes to partitioned tensors, in the same order. With Engine(partition_weights=False) each rank has "
-    "whole weights, and may change them alone."
+DIVERGED = (
+    "The ranks have gone different ways: {ranks}. All ranks must offload the same models, and make the same "
+    "backward passes, optimizer steps, checkpoints and changes to partitioned tensors, in the same order. With "
+    "Engine(partition_weights=False) each rank has whole weights, and may change them alone."
 )
 
 
@@ -23,12 +24,22 @@ class Op(enum.IntEnum):
     CLOSE = enum.auto()
 
 
+class Patience(enum.Enum):
+    """When a rank does without the others."""
+
+    SHORT = enum.auto()  # if one is late, or cannot come
+    LONG = enum.auto()  # only if one cannot come
+    ENDLESS = enum.auto()
+
+
 class Request(NamedTuple):
     op: Op
     activity: str = ""  # for messages
     key: Any = None  # plain data, which must be equal for the ranks to go on together
     note: Any = None  # plain data for the other ranks
-    position: int = 0  # the earliest goes first, so ranks that have skipped something are caught up with
+    position: int = 0  # the earliest goes first, so a rank that has skipped something is caught up with
+    patience: Patience = Patience.ENDLESS
+    starts_writing: bool = False
 
 
 class Status(NamedTuple):
@@ -36,15 +47,19 @@ class Status(NamedTuple):
 
     op: int
     digest: int
+    dropped_digest: int
     is_optional: int
     is_writing: int  # its shards may be ahead of the others', or behind
     has_failed: int
-    dropped_digest: int
     spare_bytes: int
     # The program's own collectives: how many since the last barrier, whether it is in one, and for how long.
     collectives: int
     is_in_collective: int
     still_ms: int
+
+    @property
+    def is_present(self) -> bool:
+        return self.op in (Op.COLLECTIVE, Op.BARRIER)
 
     @property
     def is_blocked(self) -> bool:
@@ -56,29 +71,18 @@ class Status(NamedTuple):
         return self.op == Op.NONE and bool(is_inside) and self.still_ms >= 1000 * STUCK_SECONDS
 
 
-def have_met(statuses: Sequence[Status]) -> bool:
-    return all(status.op in (Op.COLLECTIVE, Op.BARRIER) for status in statuses)
-
-
 def can_serve_reads(statuses: Sequence[Status]) -> bool:
     reads = [status.op == Op.READ for status in statuses]
     return all(reads) or (any(reads) and not any(status.is_writing for status in statuses))
 
 
-def have_caught_up(own: Status, statuses: Sequence[Status]) -> bool:
-    """Or will not, unless this rank goes on."""
-    return all(
-        s.collectives >= own.collectives or (s.is_blocked and s.op != Op.READ) or s.is_held(own)
-        for s in statuses
-    )
-
-
-def cannot_meet(own: Status, statuses: Sequence[Status], *, is_ordered: bool) -> bool:
-    """Whether a rank has left, or has launched a collective that must come before any of the engine's."""
-    return any(
-        s.op == Op.CLOSE or (s.collectives > own.collectives and (is_ordered or s.is_in_collective))
-        for s in statuses
-    )
+def may_go_alone(own: Status, statuses: Sequence[Status], *, is_ordered: bool) -> bool:
+    """`is_ordered`: a collective that another rank has launched must come before any of the engine's."""
+    if own.op == Op.CATCH_UP:
+        behind = [s for s in statuses if s.collectives < own.collectives]
+        return all((s.is_blocked and s.op != Op.READ) or s.is_held(own) for s in behind)
+    ahead = [s for s in statuses if s.collectives > own.collectives and (is_ordered or s.is_in_collective)]
+    return bool(own.is_optional and (ahead or any(s.op == Op.CLOSE or s.is_held(own) for s in statuses)))
 
 
 def is_stuck(own: Status, statuses: Sequence[Status], waited_seconds: float) -> bool:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from offload_core._errors import DistributedError
-from offload_core._paging.block import Window
 from offload_core._tensor.layout import CPU, first_byte
 from offload_core._tensor.paged import PagedTensor
 
@@ -47,8 +46,17 @@ class Shard:
         self.local: torch.Tensor | None = None  # flat; a gradient has none until it arrives
         self.version = 0  # goes up with each change, on every rank
         self.bucket: Bucket | None = None
-        self.is_in_use = True  # or it is not worth sending along with others
-        self.gathered: tuple[range, Window] | None = None
+        self.is_in_use = True
+        self.gathered: tuple[range, torch.Tensor] | None = None
+
+    @property
+    def is_worth_sending(self) -> bool:
+        """Along with others, though nobody has asked for it."""
+        work = self.local._handle.pending if isinstance(self.local, PagedTensor) else None
+        return self.is_in_use and self.local is not None and (work is None or work.can_resolve())
+
+    def has_gathered(self, start: int, stop: int) -> bool:
+        return self.gathered is not None and self.gathered[0].start <= start and stop <= self.gathered[0].stop
 
     def piece(self, start: int = 0, stop: int | None = None) -> Piece:
         return Piece(self.name, self.version, start, stop or self.nbytes)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from offload_core._errors import ConfigError
+from offload_core._ranks.broadcast import broadcast_together
 from offload_core._ranks.param import Param, params
 from offload_core._ranks.reduce import Reducer
 from offload_core._ranks.registry import Registry
@@ -30,12 +31,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 class Steps:
     def __init__(self, context: Context, registry: Registry, reducer: Reducer) -> None:
-        self._context, self._meeting, self._registry, self._reducer = (
-            context,
-            context.rendezvous,
-            registry,
-            reducer,
-        )
+        self._context, self._registry, self._reducer = context, registry, reducer
+        self._rendezvous = context.rendezvous
         self._optimizer: Callable[[], Optimizer | None] = lambda: None
         self._frame: FrameType | None = None
         self._count = self._inner_steps = 0
@@ -74,7 +71,7 @@ class Steps:
         self._end(optimizer)
         result = closure()
         if isinstance(optimizer, torch.optim.LBFGS):  # the loss decides how far it goes, and when it stops
-            losses = self._meeting.barrier("loss", "evaluate a closure", torch.as_tensor(result).item())
+            losses = self._rendezvous.barrier("loss", "evaluate a closure", torch.as_tensor(result).item())
             result = torch.full_like(torch.as_tensor(result), sum(losses) / len(losses))
         self._begin(optimizer)
         self._inner_steps = inner_steps
@@ -94,10 +91,10 @@ class Steps:
 
     @torch.no_grad()
     def _begin(self, optimizer: Optimizer) -> None:
-        own, meeting = self._params_of(optimizer), self._meeting
+        own, rendezvous = self._params_of(optimizer), self._rendezvous
         self._reducer.flush()
         local = [param.number for param in own if self._reducer.is_local(param)]
-        if any(meeting.barrier("before step", "take an optimizer step", local)):
+        if any(rendezvous.barrier("before step", "take an optimizer step", local)):
             self._reducer.average(local, "average the gradients that were assigned")
         self._undo_drift([p for p in own if p.weight.requires_grad and not isinstance(p.weight, PagedTensor)])
         trained = [param for param in own if param.weight.grad is not None]
@@ -106,13 +103,15 @@ class Steps:
                 weight._handle.release_dependents()
                 self._registry.shard(weight, param.title)  # its `.data` may have been replaced
                 param.join_bucket()
+                if (storage := storage_of(weight)) is not None:  # its room may be needed for new state
+                    storage.gathered = None
         settings = _settings(optimizer)
         gradients = [(p.number, (storage := storage_of(p.weight.grad)) and storage.piece()) for p in trained]
         activity = (
             f"take an optimizer step on {len(trained)} gradients, with {settings[:300]} "
             "(and all of its gradients must have been kept or zeroed as on the other ranks)"
         )
-        meeting.barrier((settings, gradients), activity, starts_writing=True)  # type: ignore[arg-type]
+        rendezvous.barrier((settings, gradients), activity, writes=True)
         self._count += 1
         self._context.step = zip(itertools.repeat(self._count), itertools.count())
         self._optimizer, self._inner_steps, self._frame = weakref.ref(optimizer), 0, _step_frames()[-1]
@@ -124,9 +123,7 @@ class Steps:
     def _undo_drift(self, plain: list[Param]) -> None:
         """Writes to plain weights go unseen, and equal updates would keep them apart for good."""
         compares = not self._count or self._context.pager.device.type == "cpu"
-        drifted = (
-            self._registry.broadcast_small([p.weight for p in plain], compares=compares) if plain else []
-        )
+        drifted = broadcast_together(self._context, [param.weight for param in plain], compares=compares)
         if drifted and not self._has_warned_of_drift:
             self._has_warned_of_drift = True
             logger.warning(
@@ -138,14 +135,15 @@ class Steps:
     @torch.no_grad()
     def _end(self, optimizer: Optimizer | None) -> None:
         try:
-            with self._meeting.failing("finish an optimizer step"):
+            with self._rendezvous.failing("finish an optimizer step"):
                 if optimizer is not None:
                     self._split_state(optimizer)
+                self._context.step = None  # all changes are made
                 for param in self._updating:
                     param.end_update()
         finally:
             self._updating, self._frame, self._inner_steps = [], None, 0
-            self._context.step, self._meeting.is_writing = None, False
+            self._context.step, self._rendezvous.is_writing = None, False
 
     def _split_state(self, optimizer: Optimizer) -> None:
         for param in self._params_of(optimizer):

@@ -17,6 +17,7 @@ from offload_core._paging.remote import Remote
 from offload_core._ranks.all_gather import AllGather
 from offload_core._ranks.collectives import Collectives
 from offload_core._ranks.rendezvous import Rendezvous
+from offload_core._ranks.schedule import Patience
 from offload_core._ranks.shard import Shard, share_of
 from offload_core._sizes import KIB, MIB
 from offload_core._tensor.layout import CPU, flattened
@@ -108,11 +109,12 @@ class ShardedStorage(Shard, Remote):
         if span.access is Access.OVERWRITE:
             memory = torch.empty(span.stop - span.start, dtype=torch.uint8, device=device)
         else:
-            # Meanwhile the ranks change their shards with no barrier, so they must read together.
-            is_changing = self.is_changing or (self.owner is not None and in_backward())
-            window = context.all_gather.window(
-                label, self, span.start, span.stop, may_be_alone=not is_changing
-            )
+            if context.step:
+                window = context.all_gather.window_in_step(self, span.start, span.stop)
+            else:  # nobody is served alone during a change, and a gradient in a hook may be half stored
+                is_joint = self.is_changing or (self.owner is not None and in_backward())
+                patience = Patience.ENDLESS if is_joint else Patience.SHORT
+                window = context.all_gather.window(label, self, span.start, span.stop, patience)
             if span.access is Access.READ and window.storage.device == device:
                 yield window
                 return

@@ -56,6 +56,8 @@ def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any], *, is_product: boo
                 pager.device_budget.before_op(last._handle.block.key, input_numel)
             elif pager.host_budget is not None:
                 pager.host_budget.poll()
+            if last._handle.block.remote is not None:
+                return NOT_TAKEN
             is_short = pager.caches.is_short
             # Under pressure, only a device is in a hurry, and other ops may do better than to read everything.
             if pager.timeline.is_recording or (is_short and (device is None or not is_product)):
@@ -95,6 +97,8 @@ def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any], *, is_product: boo
             )
         finally:
             guard.is_busy = False
+            if guard.peers is not None and device is not None:
+                device.link.mark_end_of_work()
             if pager.loans.may_be_mapped:
                 pager.loans.quiet_for_mappings()
 

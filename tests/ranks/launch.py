@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import offload_core
-from offload_core._ranks import rendezvous, schedule
+from offload_core._ranks import schedule
 from tests.core.support import poison_frames
 
 DEADLINE_SECONDS = 120
@@ -99,7 +99,7 @@ def _run(rank, module, name, arguments, scratch):
     try:
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        schedule.STUCK_SECONDS, rendezvous.PATIENCE_SECONDS = 1.5, 1.0
+        schedule.STUCK_SECONDS, schedule.PATIENCE_SECONDS = 1.5, 1.0
         poison_frames()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group(

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from accelerators import resolve_accelerator
-from offload_core._ranks import budget, rendezvous, set_requires_gradient_sync
+from offload_core._ranks import budget, schedule, set_requires_gradient_sync
 from offload_core._tensor.lazy.tensor import is_lazy
 from offload_core._torch_private import TorchDispatchMode
 from tests.core.support import KIB, MIB, assert_same, mlp, outcome, plain
@@ -60,7 +60,7 @@ def wide_loss(model, step=0, rank=0):
 
 def steady(rank):
     """A bucket for each layer, however small, and no slow path because the machine is busy."""
-    budget.MIN_BUCKET_BYTES, rendezvous.PATIENCE_SECONDS = 0, 60
+    budget.MIN_BUCKET_BYTES, schedule.PATIENCE_SECONDS = 0, 60
     return resolve_accelerator("sim")
 
 

@@ -15,7 +15,7 @@ from torch import nn
 import offload_core
 from aio_kernels._faults import Faults, inject
 from offload_core import ConfigError, DistributedError, StorageError
-from offload_core._ranks import rendezvous, schedule, step
+from offload_core._ranks import schedule, step
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
 from tests.ranks.launch import launch, on_ranks
@@ -218,15 +218,12 @@ def test_an_engine_may_work_alone(rank):
 
 @on_ranks(2)
 def test_a_rank_takes_part_in_the_gathers_that_it_skips(rank):
-    rendezvous.PATIENCE_SECONDS = 60  # or a busy machine would part them
+    schedule.PATIENCE_SECONDS = 60  # or a busy machine would part them
     with rank.engine("128KiB") as engine, torch.no_grad():
         reference, model = built_on_each_rank(rank, engine, Branches)
-        x, path, meeting = (
-            torch.randn(5, WIDTH),
-            [[0, 2, 3, 5], [0, 1, 4, 5]][rank.number],
-            engine._team._meeting,
-        )
-        with mock.patch.object(meeting, "read", wraps=meeting.read) as read_alone:
+        x, path = torch.randn(5, WIDTH), [[0, 2, 3, 5], [0, 1, 4, 5]][rank.number]
+        all_gather = engine._team._all_gather
+        with mock.patch.object(all_gather, "read", wraps=all_gather.read) as read_alone:
             assert_same(model(x, path), reference(x, path))
         assert not read_alone.called
 
