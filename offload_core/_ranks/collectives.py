@@ -100,7 +100,7 @@ class Collectives:
         dist.all_to_all_single(incoming, torch.cat(outgoing), sizes, sent, self._host_group)
         self.bytes_sent += sum(sent) - sent[self.rank]
         self.bytes_received += sum(sizes) - sizes[self.rank]
-        return incoming.split(sizes)
+        return list(incoming.split(sizes))
 
     def close(self, *, on_device: bool) -> None:
         """Closing a gloo group wakes, with an error, any rank that is still waiting for this one."""
