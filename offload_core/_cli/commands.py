@@ -1,15 +1,26 @@
 """Each command's arguments and help. The work is in the command's own module, which is imported late."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from offload_core._cli import options
-from offload_core._cli.jobs import DataFormat, Finetuning, Generation, Planning, Recipe
+from offload_core._cli.jobs import (
+    DataFormat,
+    Decay,
+    Finetuning,
+    Generation,
+    Merging,
+    Optimization,
+    Planning,
+    Recipe,
+    Split,
+)
 
 _DATA, _SAVING, _SAMPLING, _SPEEDS = "Data", "Saving and resuming", "Sampling", "Another machine's speeds"
-_MANY = "Many prompts"
+_MANY, _OPTIMIZER = "Many prompts", "AdamW"
+_DEFAULT_STEPS = 30
 _MAX_SEED = 2**32 - 1
 
 app = typer.Typer(
@@ -17,6 +28,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
+
+
+def _amount(metavar: str, text: str) -> Any:
+    return typer.Option(
+        min=0, callback=options.finite, metavar=metavar, help=text, rich_help_panel=_OPTIMIZER
+    )
+
+
+def _name(text: str) -> Any:
+    return typer.Option(metavar="NAME", help=text, rich_help_panel=_DATA)
 
 
 def _show_version(is_wanted: bool) -> None:
@@ -133,18 +154,47 @@ def finetune(
     model: options.Model,
     *,
     steps: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many optimizer steps to take, in total.")
-    ] = 30,
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="How many optimizer steps to take, in total.",
+            show_default=str(_DEFAULT_STEPS),
+        ),
+    ] = None,
+    epochs: Annotated[
+        float | None,
+        typer.Option(
+            callback=options.finite, metavar="N", help="Or how often to go through the data, in total."
+        ),
+    ] = None,
     learning_rate: Annotated[
         float | None,
         typer.Option(
             min=0,
             callback=options.finite,
             metavar="RATE",
-            help="AdamW's learning rate.",
+            help="The learning rate at its peak.",
             show_default="5e-5; 2e-4 with LoRA; or the checkpoint's",
+            rich_help_panel=_OPTIMIZER,
         ),
     ] = None,
+    warmup_steps: Annotated[
+        float, _amount("N", "The rate rises from 0 over this many steps. Below 1, it is a share of the run.")
+    ] = Optimization.warmup_steps,
+    lr_scheduler_type: Annotated[
+        Decay,
+        typer.Option(
+            case_sensitive=False,
+            metavar="TYPE",
+            help="After that it is constant, or falls to 0: linear or cosine.",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = Decay.CONSTANT,
+    weight_decay: Annotated[float, _amount("RATE", "For all trained weights.")] = Optimization.weight_decay,
+    max_grad_norm: Annotated[
+        float, _amount("NORM", "Gradients are clipped to this. 0 turns that off.")
+    ] = Optimization.max_grad_norm,
     seed: Annotated[
         int,
         typer.Option(
@@ -155,7 +205,7 @@ def finetune(
         list[Path] | None,
         typer.Option(
             metavar="FILE",
-            help='Plain text, or JSON Lines or CSV with "text", "messages", or "prompt" and "completion".',
+            help="Plain text, or JSON, CSV or Parquet with documents, completions, chats or instructions.",
             show_default="Python's language reference",
             rich_help_panel=_DATA,
         ),
@@ -165,7 +215,7 @@ def finetune(
         typer.Option(
             case_sensitive=False,
             metavar="FORMAT",
-            help="text, jsonl, csv, or auto: by each file's name and first line.",
+            help="text, jsonl, csv, parquet, arrow, or auto: by each file's name and first line.",
             rich_help_panel=_DATA,
         ),
     ] = DataFormat.AUTO,
@@ -175,9 +225,17 @@ def finetune(
             metavar="FILE", help="Held-out data, whose loss is taken before and after.", rich_help_panel=_DATA
         ),
     ] = None,
+    dataset_name: Annotated[
+        str | None, _name("In place of --data: a data set on the Hub, or its folder.")
+    ] = None,
+    dataset_config: Annotated[str | None, _name("Its configuration, if it has several.")] = None,
+    dataset_train_split: Annotated[str, _name("Its split to train on.")] = "train",
+    dataset_test_split: Annotated[str | None, _name("In place of --eval-data: its held-out split.")] = None,
     eval_every: Annotated[
         int | None,
-        typer.Option(min=1, metavar="STEPS", help="Take that loss this often too.", rich_help_panel=_DATA),
+        typer.Option(
+            min=1, metavar="STEPS", help="Take the held-out loss this often too.", rich_help_panel=_DATA
+        ),
     ] = None,
     nvme_path: options.NvmePath = None,
     host_memory: options.HostMemory = None,
@@ -186,6 +244,23 @@ def finetune(
     io: options.Io = None,
     whole_weights: options.WholeWeights = False,
     recipe: Recipe,
+    adapter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR",
+            help="In place of --lora-rank: go on training this adapter, with its own settings.",
+            rich_help_panel=options.LORA,
+        ),
+    ] = None,
+    merge: Annotated[
+        bool,
+        typer.Option(
+            "--merge",
+            metavar=options.NO_VALUE,
+            help="Also save the model with the adapter merged in, to OUTPUT/merged.",
+            rich_help_panel=options.LORA,
+        ),
+    ] = False,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -214,33 +289,90 @@ def finetune(
             rich_help_panel=_SAVING,
         ),
     ] = False,
+    logging_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write logs for TensorBoard.", rich_help_panel=_SAVING)
+    ] = None,
     as_json: options.Json = False,
 ) -> int:
     """Fine-tune a model, or an adapter for it, with the training state on disk."""
-    if eval_every is not None and not eval_data:
-        raise typer.BadParameter("--eval-every needs --eval-data")
+    names_a_part = dataset_config or dataset_test_split or dataset_train_split != "train"
+    for is_wrong, problem in [
+        (steps and epochs, "give either --steps or --epochs"),
+        (epochs is not None and epochs <= 0, "--epochs must be above 0"),
+        (warmup_steps > 1 and warmup_steps % 1, "--warmup-steps is a whole number, or a share below 1"),
+        (data and dataset_name, "give either --data or --dataset-name"),
+        (eval_data and dataset_test_split, "give either --eval-data or --dataset-test-split"),
+        (names_a_part and not dataset_name, "a data set's configuration and splits need --dataset-name"),
+        (
+            eval_every and not (eval_data or dataset_test_split),
+            "--eval-every needs --eval-data or --dataset-test-split",
+        ),
+        ("" in (dataset_name, adapter), "--dataset-name and --adapter cannot be empty"),
+        (adapter and recipe.lora_rank, "give either --adapter or --lora-rank"),
+        (merge and not (adapter or recipe.lora_rank), "--merge needs --lora-rank or --adapter"),
+    ]:
+        if is_wrong:
+            raise typer.BadParameter(problem)
+
+    def split(name: str | None) -> Split | None:
+        return None if dataset_name is None or name is None else Split(dataset_name, dataset_config, name)
+
     job = Finetuning(
         model=model,
         resources=options.read_resources(
             nvme_path, host_memory, device_memory, io, activation_memory=activation_memory
         ),
         recipe=recipe,
-        data=options.read_one_file(data, "--data"),
+        optimization=Optimization(
+            warmup_steps=warmup_steps,
+            lr_scheduler_type=lr_scheduler_type.value,
+            weight_decay=weight_decay,
+            max_grad_norm=max_grad_norm,
+        ),
+        adapter=adapter,
+        merge=merge,
+        data=options.read_one_file(data, "--data") or split(dataset_train_split),
         data_format=data_format,
-        eval_data=options.read_one_file(eval_data, "--eval-data"),
+        eval_data=options.read_one_file(eval_data, "--eval-data") or split(dataset_test_split),
         eval_every=eval_every,
-        steps=steps,
+        steps=None if epochs else steps or _DEFAULT_STEPS,
+        epochs=epochs,
         learning_rate=learning_rate,
         seed=seed,
         output=output,
         save_every=save_every,
         resume=resume,
+        logging_dir=logging_dir,
         partition_weights=not whole_weights,
         as_json=as_json,
     )
     from offload_core._cli.finetune import run
 
     return run(job)
+
+
+@app.command(epilog="Example: offload merge tuned --output merged")
+def merge(
+    adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="The folder of an adapter.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to save to.")],
+    dtype: options.SavedDtype = "auto",
+    nvme_path: options.NvmePath = None,
+    host_memory: options.HostMemory = None,
+    device_memory: options.DeviceMemory = None,
+    io: options.Io = None,
+    as_json: options.Json = False,
+) -> None:
+    """Add an adapter to the weights of its model, and save that as a model of its own."""
+    job = Merging(
+        adapter=adapter,
+        resources=options.read_resources(nvme_path, host_memory, device_memory, io),
+        dtype=options.read_dtype(dtype, "auto", "float32", "bfloat16", "float16"),
+        output=output,
+        as_json=as_json,
+    )
+    from offload_core._cli.merge import run
+
+    run(job)
 
 
 @app.command(epilog='Example: offload generate openai-community/gpt2 --prompt "Once upon a time"')
@@ -263,7 +395,7 @@ def generate(
         list[Path] | None,
         typer.Option(
             metavar="FILE",
-            help='A prompt on each line, or JSON Lines or CSV with "prompt" or "messages".',
+            help='A prompt on each line, or JSON, CSV or Parquet with "prompt" or "messages".',
             rich_help_panel=_MANY,
         ),
     ] = None,
@@ -272,7 +404,7 @@ def generate(
         typer.Option(
             case_sensitive=False,
             metavar="FORMAT",
-            help="text, jsonl, csv, or auto: by the file's name and first line.",
+            help="text, jsonl, csv, parquet, arrow, or auto: by the file's name and first line.",
             rich_help_panel=_MANY,
         ),
     ] = DataFormat.AUTO,
@@ -302,9 +434,7 @@ def generate(
         ),
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to write.")] = 128,
-    dtype: Annotated[
-        str, typer.Option(metavar="TYPE", help="float32, bfloat16, float16, or auto: as the model was saved.")
-    ] = "auto",
+    dtype: options.SavedDtype = "auto",
     temperature: Annotated[
         float,
         typer.Option(

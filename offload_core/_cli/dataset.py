@@ -1,16 +1,18 @@
-"""A data file as a stream of examples. It is never whole in memory."""
+"""Data files as a stream of examples. They are never whole in memory."""
 
-import contextlib
 import itertools
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
-from offload_core._cli.jobs import DataFormat
-from offload_core._cli.records import Chat, Completion, Document, format_of, read_records
+from offload_core._cli.entries import Place, format_of
+from offload_core._cli.jobs import DataFormat, Split
+from offload_core._cli.records import Chat, Completion, Document, Record, read_records
+from offload_core._cli.splits import files_of
 from offload_core._cli.text import read_trimmed
 from offload_core._cli.tokens import Encoder, Example
 from offload_core._errors import ConfigError
@@ -19,28 +21,29 @@ logger = logging.getLogger(__name__)
 
 _SHUFFLED_EXAMPLES = 4096
 
+T = TypeVar("T")
+
 
 class Dataset:
-    """Making one reads the whole file, so that a bad line is reported before training, not hours in."""
+    """Making one reads all of it, so that a bad record is reported before training, not hours in."""
 
-    def __init__(self, path: Path | None, data_format: DataFormat, encoder: Encoder, length: int) -> None:
-        self._path = path = path and path.expanduser()
-        self._encoder, self._length = encoder, length
+    def __init__(
+        self, source: Path | Split | None, data_format: DataFormat, encoder: Encoder, length: int
+    ) -> None:
+        self._source, self._encoder, self._length = source, encoder, length
         self._has_warned = False
-        if data_format is DataFormat.AUTO and path is not None:
-            data_format = format_of(path)
-        self._format = data_format
-        self._records_path = None if data_format is DataFormat.TEXT else path
+        paths = files_of(source) if isinstance(source, Split) else [source.expanduser()] if source else []
+        self._files = [(path, format_of(path, data_format)) for path in paths]
         checksum, is_blank = xxhash.xxh3_64(), True
         for content in self._checked_content():
             checksum.update(content.encode())
             is_blank = is_blank and not content.strip()
         if is_blank:
-            raise ConfigError(f"{path} has no text in it.")
+            raise ConfigError(f"{source} has no text in it.")
         self.checksum = checksum.hexdigest()
         if next(self.in_order(), None) is None:
             raise ConfigError(
-                f"{path} has nothing to learn from: fewer than two tokens, or no answer within the first "
+                f"{source} has nothing to learn from: fewer than two tokens, or no answer within the first "
                 f"{length} tokens of any record. Add text, or raise --sequence-length."
             )
 
@@ -61,57 +64,79 @@ class Dataset:
 
     def shuffled(self, seed: int) -> Iterator[Example]:
         """Epoch after epoch, in an order that depends only on the seed."""
+        return itertools.chain.from_iterable(self._epochs(seed))
+
+    def steps(self, seed: int, size: int, *, ends_epochs: bool) -> Iterator[list[Example]]:
+        """The examples of each step. With `ends_epochs`, no step reaches into the next epoch."""
+        for stream in self._epochs(seed) if ends_epochs else [self.shuffled(seed)]:
+            yield from batched(stream, size)
+
+    def _epochs(self, seed: int) -> Iterator[Iterator[Example]]:
         shuffler = random.Random(seed)
         while True:
-            epoch = self.in_order()
-            window = list(itertools.islice(epoch, _SHUFFLED_EXAMPLES))
-            if not window:
-                raise ConfigError(f"{self._path} was emptied during training. Put it back, and start again.")
-            while window:
-                shuffler.shuffle(window)
-                yield from window
-                window = list(itertools.islice(epoch, _SHUFFLED_EXAMPLES))
+            yield self._epoch(shuffler)
+
+    def _epoch(self, shuffler: random.Random) -> Iterator[Example]:
+        window = None
+        for window in batched(self.in_order(), _SHUFFLED_EXAMPLES):
+            shuffler.shuffle(window)
+            yield from window
+        if window is None:
+            raise ConfigError(f"{self._source} was emptied during training. Put it back, and start again.")
+
+    def _contents(self) -> Iterator[str | tuple[Place, Record]]:
+        """Pieces of plain text, and records."""
+        if self._source is None:
+            yield from read_trimmed(None)
+        for path, data_format in self._files:
+            if data_format is not DataFormat.TEXT:
+                yield from read_records(path, data_format, self._encoder.can_chat)
+                continue
+            yield from read_trimmed(path)
+            if len(self._files) > 1:
+                yield "\n"
 
     def _checked_content(self) -> Iterator[str]:
-        if self._records_path is None:
-            yield from read_trimmed(self._path)
-            return
-        for line, record in read_records(self._records_path, self._format):
+        for content in self._contents():
+            if isinstance(content, str):
+                yield content
+                continue
+            place, record = content
             if isinstance(record, Chat):
-                with self._blaming(line):
+                with place.blamed():
                     self._encoder.render(*record)
             yield ascii(record)
 
     def _pieces(self) -> Iterator[list[int] | Example]:
-        if self._records_path is None:
-            yield from map(self._encoder.text, read_trimmed(self._path))
-            return
-        for line, record in read_records(self._records_path, self._format):
+        for content in self._contents():
+            if isinstance(content, str):
+                yield self._encoder.text(content)
+                continue
+            place, record = content
             if isinstance(record, Document):
                 if record.text.strip():
                     yield from self._encoder.document(record.text)
                 continue
-            with self._blaming(line):
+            with place.blamed():
                 if isinstance(record, Completion):
                     examples = [self._encoder.completion(record)]
                 else:
                     examples = list(self._encoder.answers(record, self._length))
-            yield from (cut for example in examples if (cut := self._cut(example, line)).target_count)
+            yield from (cut for example in examples if (cut := self._cut(example, place)).target_count)
 
-    def _cut(self, example: Example, line: int) -> Example:
+    def _cut(self, example: Example, place: Place) -> Example:
         if len(example.tokens) > self._length and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "%s, line %d, has %d tokens. Records like it are cut to --sequence-length %d, and skipped if "
-                "no answer is left.",
-                *(self._path, line, len(example.tokens), self._length),
+                "%s, has %d tokens. Records like it are cut to --sequence-length %d, and skipped if no answer "
+                "is left.",
+                *(place, len(example.tokens), self._length),
             )
         # Copies, or the examples that wait to be shuffled would keep all that was cut off.
         return Example(example.tokens[: self._length].copy(), example.labels[: self._length].copy())
 
-    @contextlib.contextmanager
-    def _blaming(self, line: int) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            raise ConfigError(f"{self._path}, line {line}: {error}") from error
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    stream = iter(items)
+    while batch := list(itertools.islice(stream, size)):
+        yield batch

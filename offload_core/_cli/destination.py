@@ -21,6 +21,9 @@ from offload_core._sizes import format_size
 
 logger = logging.getLogger(__name__)
 
+MERGED = "merged"
+_MORE_ROOM = "Free some space, or give --output a folder on another disk."
+
 
 def choose_output(job: Finetuning) -> Path:
     output = _default_output(job) if job.output is None else job.output.expanduser()
@@ -32,37 +35,50 @@ def choose_output(job: Finetuning) -> Path:
             f"{output} holds the checkpoint of an earlier run. Add --resume, or give --output another folder."
         )
     if not job.resume:  # which first has its settings checked, for a better message
-        refuse_mixture(job, output)
+        refuse_mixture(output, job.trains_adapter)
+    if job.merge:
+        check_merged(job.model, output / MERGED)
     return output
 
 
-def refuse_mixture(job: Finetuning, output: Path) -> None:
+def check_merged(model: str, output: Path) -> None:
+    _free_bytes(output)
+    refuse_mixture(output, False)
+    if replaces_its_model(model, output):
+        raise ConfigError(
+            f"Merging into {output} would replace the model that the adapter needs. Change --output."
+        )
+
+
+def refuse_mixture(output: Path, is_adapter: bool) -> None:
     """From a folder that has a model and an adapter, transformers would load the one with the other."""
-    other, file = (
-        ("an adapter", ADAPTER_CONFIG) if job.recipe.lora_rank is None else ("a model", MODEL_CONFIG)
-    )
+    other, file = ("a model", MODEL_CONFIG) if is_adapter else ("an adapter", ADAPTER_CONFIG)
     if os.path.exists(output / file):
         raise ConfigError(
             f"{output} holds {other}, which would be mixed up with the result. Change --output."
         )
 
 
-def replaces_its_model(job: Finetuning, output: Path) -> bool:
+def replaces_its_model(model: str, output: Path) -> bool:
     try:
-        return output.samefile(os.path.expanduser(job.model))
+        return output.samefile(os.path.expanduser(model))
     except OSError:
         return False
 
 
-def check_room(job: Finetuning, output: Path, footprint: Footprint) -> None:
-    """Find out before training whether the run can be saved."""
-    free_bytes = _free_bytes(output)
-    nbytes = footprint.trained + footprint.checkpoint * _checkpoints_to_fit(job)
-    fix = "Free some space, or give --output a folder on another disk."
-    if free_bytes < nbytes:
+def require_room(output: Path, nbytes: int) -> int:
+    """Returns what is free."""
+    if (free_bytes := _free_bytes(output)) < nbytes:
         raise StorageError(
-            f"Saving to {output} needs {format_size(nbytes)}, but only {format_size(free_bytes)} is free. {fix}"
+            f"Saving to {output} needs {format_size(nbytes)}, but only {format_size(free_bytes)} is free. {_MORE_ROOM}"
         )
+    return free_bytes
+
+
+def check_room(job: Finetuning, steps: int, output: Path, footprint: Footprint) -> None:
+    """Find out before training whether the run can be saved."""
+    results = footprint.trained + footprint.frozen * job.merge
+    free_bytes = require_room(output, results + footprint.checkpoint * _checkpoints_to_fit(job, steps))
     if free_bytes < footprint.checkpoint:
         logger.warning(
             "%s has room for the result, but not for a checkpoint: that needs %s, and %s is free. If SIGTERM or "
@@ -70,7 +86,7 @@ def check_room(job: Finetuning, output: Path, footprint: Footprint) -> None:
             output,
             format_size(footprint.checkpoint),
             format_size(free_bytes),
-            fix,
+            _MORE_ROOM,
         )
 
 
@@ -86,11 +102,11 @@ def _free_bytes(output: Path) -> int:
         raise ConfigError(f"Cannot save to {output}: {error.strerror}. {advice}") from error
 
 
-def _checkpoints_to_fit(job: Finetuning) -> int:
+def _checkpoints_to_fit(job: Finetuning, steps: int) -> int:
     """An old checkpoint stays until the new one is whole."""
     if job.save_every is None:
         return 0
-    return 1 if job.resume or job.save_every >= job.steps else 2
+    return 1 if job.resume or job.save_every >= steps else 2
 
 
 def _default_output(job: Finetuning) -> Path:

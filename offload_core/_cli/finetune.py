@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import shlex
 import time
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from offload_core import AdamW, CheckpointError, Engine, StorageError
-from offload_core._cli import destination, models
-from offload_core._cli.dataset import Dataset
+from offload_core._cli import destination, lora, merge, models
+from offload_core._cli.curves import Curves
+from offload_core._cli.dataset import Dataset, batched
 from offload_core._cli.display import Reporter
 from offload_core._cli.footprint import Footprint
-from offload_core._cli.jobs import Finetuning
+from offload_core._cli.jobs import Finetuning, Merging
 from offload_core._cli.machine import open_engine
 from offload_core._cli.resuming import Checkpoints, Position, check_settings, settings_of
 from offload_core._cli.saving import check_saveable, save_result
@@ -38,6 +40,7 @@ class _Inputs(NamedTuple):
     data: Dataset
     held_out: Dataset | None
     settings: dict[str, Any]
+    steps: int
 
 
 def run(job: Finetuning) -> int:
@@ -45,51 +48,86 @@ def run(job: Finetuning) -> int:
     with assemble() as team:
         reporter = Reporter(as_json=job.as_json, is_silent=not team.is_leader)
         output = team.leader(lambda: destination.choose_output(job))
-        with open_engine(job.resources, partition_weights=job.partition_weights) as engine:
+        curves = team.each(lambda: Curves(job.logging_dir if team.is_leader else None))
+        with (
+            open_engine(job.resources, partition_weights=job.partition_weights) as engine,
+            contextlib.closing(curves),
+        ):
             inputs = team.each(lambda: _read_inputs(job, team, reporter))
             team.agree(
                 inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
             )
             if job.resume:
                 team.leader(lambda: check_settings(output, inputs.settings))
-                team.leader(lambda: destination.refuse_mixture(job, output))
-            return _Run(job, team, reporter, engine, inputs, output).carry_out()
+                team.leader(lambda: destination.refuse_mixture(output, job.trains_adapter))
+            status = _Run(job, team, reporter, curves, engine, inputs, output).carry_out()
+    if job.merge and team.is_leader and not status:
+        merged = output / destination.MERGED
+        merge.run(
+            Merging(
+                adapter=str(output),
+                resources=job.resources,
+                dtype=job.recipe.dtype,
+                output=merged,
+                as_json=job.as_json,
+            )
+        )
+    return status
 
 
 def _read_inputs(job: Finetuning, team: Team, reporter: Reporter) -> _Inputs:
     config = models.load_config(job.model)
     models.check_recipe(config, job.recipe)
-    encoder = Encoder(models.load_tokenizer(job.model, config))
+    encoder = Encoder(models.load_tokenizer(lora.tokenizer_source(job.model, job.adapter), config))
     reading = job.data_format, encoder, job.recipe.sequence_length
     source = job.data or "with no --data, it is Python's language reference"
     reporter.announce(f"Checking the data: {source}.")
     data = Dataset(job.data, *reading)
     held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
     settings = settings_of(job, ranks=team.size, data=data.checksum, tokenizer=encoder.checksum())
-    return _Inputs(encoder.tokenizer, data, held_out, settings)
+    if (steps := job.steps) is None:
+        assert job.epochs
+        reporter.announce("Counting the sequences of an epoch.")
+        steps_per_epoch = sum(1 for _ in batched(data.in_order(), _examples_per_step(job, team)))
+        steps = max(math.ceil(round(job.epochs * steps_per_epoch, 6)), 1)  # 1.1 * 10 is a little above 11
+    return _Inputs(encoder.tokenizer, data, held_out, settings, steps)
+
+
+def _examples_per_step(job: Finetuning, team: Team) -> int:
+    return job.recipe.batch_size * job.recipe.accumulate * team.size
 
 
 class _Run:
     def __init__(
-        self, job: Finetuning, team: Team, reporter: Reporter, engine: Engine, inputs: _Inputs, output: Path
+        self,
+        job: Finetuning,
+        team: Team,
+        reporter: Reporter,
+        curves: Curves,
+        engine: Engine,
+        inputs: _Inputs,
+        output: Path,
     ) -> None:
         self.job, self.team, self.engine, self.inputs, self.output = job, team, engine, inputs, output
-        self.reporter = reporter
-        self.is_adapter = job.recipe.lora_rank is not None
+        self.reporter, self.curves, self.is_adapter = reporter, curves, job.trains_adapter
         reporter.announce("Loading the model.")
-        is_replaced = team.leader(lambda: destination.replaces_its_model(job, output))
+        is_replaced = team.leader(lambda: destination.replaces_its_model(job.model, output))
         loaded = models.load_model(engine, job.model, job.recipe.dtype, is_replaced=is_replaced)
-        if not self.is_adapter:
+        if job.merge or not self.is_adapter:
             team.leader(lambda: check_saveable(job.model, loaded))
         torch.manual_seed(job.seed)
-        self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe)))
+        self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe, job.adapter)))
+        self.has_embeddings = job.adapter is not None and lora.has_embeddings(self.model, job.adapter)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        optimizer = AdamW(trained, lr=_LORA_LEARNING_RATE if self.is_adapter else _LEARNING_RATE)
+        rate = _LORA_LEARNING_RATE if self.is_adapter else _LEARNING_RATE
+        optimizer = AdamW(trained, lr=rate, weight_decay=job.optimization.weight_decay)
         self.footprint = Footprint.of(self.model.parameters())
         with contextlib.suppress(StorageError):  # the result is saved by way of the swap file, or else of RAM
             engine._pager.reserve_for_mappings(self.footprint.trained // team.size)
-        team.leader(lambda: destination.check_room(job, output, self.footprint))
-        self.trainer = Trainer(self.model, optimizer, engine.device, job.recipe, team)
+        team.leader(lambda: destination.check_room(job, inputs.steps, output, self.footprint))
+        self.trainer = Trainer(
+            self.model, optimizer, engine.device, job.recipe, team, job.optimization, inputs.steps
+        )
         self.checkpoints = Checkpoints(engine, self.model, optimizer, team, output, inputs.settings)
         self.sample = list(itertools.islice(inputs.data.shuffled(job.seed), _SAMPLE_SEQUENCES))
         self.weights_only: Path | None = None  # where a stopped run went that had no room for a checkpoint
@@ -120,16 +158,19 @@ class _Run:
             model=job.model,
             device=str(self.engine.device),
             ranks=self.team.size,
+            steps=self.inputs.steps,
             weight_bytes=footprint.weights,
             trained_bytes=footprint.trained,
         )
         if job.resume:
             self.reporter.announce("Loading the checkpoint.")
-            position = self.checkpoints.load(job.steps)
+            position = self.checkpoints.load(self.inputs.steps)
+            self.team.leader(lambda: self.curves.start(position.step))
             self.reporter.tell("resume", f"Resuming after step {position.step}.", step=position.step)
             if self.checkpoints.ranks_changed:  # or all would go on from rank 0's generator
                 torch.manual_seed(job.seed + position.step * self.team.size + self.team.rank)
         else:
+            self.team.leader(lambda: self.curves.start(None))
             position = Position(step=0, loss_before=self.trainer.evaluate(self.sample), eval_loss_before={})
             if held_out is not None:
                 position.eval_loss_before[held_out.checksum] = self._evaluate(0, held_out.in_order())
@@ -140,14 +181,15 @@ class _Run:
 
     def _train(self, position: Position, stop: StopRequest) -> int:
         """Returns an exit status if it was asked to stop, and has saved the run for that."""
-        job, held_out = self.job, self.inputs.held_out
-        used = position.step * self.trainer.examples_per_step
-        stream = itertools.islice(self.inputs.data.shuffled(job.seed), used, None)
-        with self.reporter.counting("step", job.steps, position.step) as report:
-            while position.step < job.steps:
+        job, held_out, total = self.job, self.inputs.held_out, self.inputs.steps
+        steps = self.inputs.data.steps(
+            job.seed, _examples_per_step(job, self.team), ends_epochs=job.steps is None
+        )
+        with self.reporter.counting("step", total, position.step) as report:
+            for examples in itertools.islice(steps, position.step, total):
                 position.step += 1
-                is_last = position.step == job.steps
-                text, figures = self._step(stream, position.step)
+                is_last = position.step == total
+                text, figures = self._step(examples, position.step)
                 # Saving comes before printing, which fails if Ctrl-C has also ended the other side of a pipe.
                 if job.save_every and (is_last or position.step % job.save_every == 0):
                     try:
@@ -170,7 +212,13 @@ class _Run:
 
     def _save_result(self, folder: Path) -> None:
         self.team.leader(
-            lambda: save_result(self.model, self.inputs.tokenizer, folder, is_adapter=self.is_adapter)
+            lambda: save_result(
+                self.model,
+                self.inputs.tokenizer,
+                folder,
+                is_adapter=self.is_adapter,
+                with_embeddings=self.has_embeddings,
+            )
         )
 
     def _save_to_stop(self, position: Position) -> None:
@@ -197,10 +245,18 @@ class _Run:
             resumable=self.weights_only is None,
         )
 
-    def _step(self, stream: Iterator[Example], number: int) -> tuple[str, dict[str, float]]:
+    def _step(self, examples: list[Example], number: int) -> tuple[str, dict[str, float]]:
         began, before = time.perf_counter(), self.engine.stats()
-        step = self.trainer.step(stream, number)
+        step = self.trainer.step(examples, number)
         seconds, after, ram_bytes = time.perf_counter() - began, self.engine.stats(), sum(resident())
+        self.curves.add(
+            number,
+            {
+                "train/loss": step.loss,
+                "train/grad_norm": step.gradient_norm,
+                "train/learning_rate": step.learning_rate,
+            },
+        )
         traffic = {name: after[name] - before[name] for name in ("bytes_read", "bytes_written")}
         text = (
             f"loss {step.loss:.3f}  {step.tokens / seconds:.0f} tokens/s  "
@@ -211,6 +267,7 @@ class _Run:
     def _evaluate(self, step: int, examples: Iterator[Example]) -> float:
         self.reporter.announce("Evaluating on the held-out data.")
         loss = self.trainer.evaluate(examples)
+        self.curves.add(step, {"eval/loss": loss})
         self.reporter.tell("evaluation", f"Held-out loss after step {step}: {loss:.3f}", step=step, loss=loss)
         return loss
 

@@ -11,6 +11,26 @@ class DataFormat(str, enum.Enum):
     TEXT = "text"
     JSONL = "jsonl"
     CSV = "csv"
+    PARQUET = "parquet"
+    ARROW = "arrow"
+
+
+class Decay(str, enum.Enum):
+    CONSTANT = "constant"
+    LINEAR = "linear"
+    COSINE = "cosine"
+
+
+@dataclass(frozen=True)
+class Split:
+    """A part of a data set that is on the Hub, or in a folder."""
+
+    dataset: str
+    config: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.dataset} ({self.name})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +56,21 @@ class Recipe:
     lora_rank: int | None
     lora_alpha: int | None
     lora_targets: str | None
+    lora_dropout: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimization:
+    """Each field is named after its option, and has that option's default."""
+
+    warmup_steps: float = 0  # below 1, a share of the run
+    lr_scheduler_type: str = Decay.CONSTANT.value
+    weight_decay: float = 0.01
+    max_grad_norm: float = 1.0
+
+    @property
+    def depends_on_length(self) -> bool:
+        return self.lr_scheduler_type != Decay.CONSTANT or 0 < self.warmup_steps < 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,17 +78,35 @@ class Finetuning:
     model: str
     resources: Resources
     recipe: Recipe
-    data: Path | None
+    optimization: Optimization
+    adapter: str | None
+    merge: bool
+    data: Path | Split | None
     data_format: DataFormat
-    eval_data: Path | None
+    eval_data: Path | Split | None
     eval_every: int | None
-    steps: int
+    steps: int | None  # either this or `epochs`
+    epochs: float | None
     learning_rate: float | None
     seed: int
     output: Path | None
     save_every: int | None
     resume: bool
+    logging_dir: Path | None
     partition_weights: bool
+    as_json: bool
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self.recipe.lora_rank is not None or self.adapter is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merging:
+    adapter: str
+    resources: Resources
+    dtype: str
+    output: Path
     as_json: bool
 
 

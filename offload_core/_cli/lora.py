@@ -1,7 +1,6 @@
 """LoRA adapters, through peft: adding one to a model, saving it, and loading it again."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import tempfile
@@ -11,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from offload_core._cli.jobs import Recipe
+from offload_core._cli.libraries import require
 from offload_core._errors import ConfigError, LoadError, OffloadError
 
 ADAPTER_CONFIG = "adapter_config.json"
+# Those that change the numbers, and do not show in the names and shapes of the weights.
+_HIDDEN_SETTINGS = ("r", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout")
 
 
 def adapter_base(name: str) -> str | None:
@@ -28,6 +30,16 @@ def adapter_base(name: str) -> str | None:
     if not base or not isinstance(base, str):
         raise LoadError(f"{path} does not name a model in base_model_name_or_path. Save the adapter again.")
     return base
+
+
+def adapter_settings(folder: str) -> dict[str, Any]:
+    require_peft()
+    path = Path(os.path.expanduser(folder), ADAPTER_CONFIG)
+    try:
+        config = json.loads(path.read_bytes())
+        return {name: config.get(name) for name in _HIDDEN_SETTINGS}
+    except (OSError, ValueError, AttributeError) as error:
+        raise LoadError(f"{path} is missing or damaged. Give --adapter the folder of an adapter.") from error
 
 
 @contextlib.contextmanager
@@ -45,11 +57,18 @@ def model_under(name: str) -> Iterator[str]:
         yield view
 
 
+def tokenizer_source(model: str, adapter: str | None) -> str:
+    """An adapter may have been trained with a chat template of its own."""
+    if adapter is not None and os.path.isfile(Path(os.path.expanduser(adapter), "tokenizer_config.json")):
+        return adapter
+    return model
+
+
 def has_adapter(name: str) -> bool:
     return os.path.isfile(Path(os.path.expanduser(name), ADAPTER_CONFIG))
 
 
-def load_adapter(model: Any, folder: str) -> Any:
+def load_adapter(model: Any, folder: str, *, is_trainable: bool = False) -> Any:
     import peft
     from safetensors import SafetensorError
 
@@ -60,16 +79,46 @@ def load_adapter(model: Any, folder: str) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            return peft.PeftModel.from_pretrained(model, path, torch_device="cpu")
+            adapted = peft.PeftModel.from_pretrained(
+                model, path, is_trainable=is_trainable, torch_device="cpu"
+            )
+            _refuse_left_overs(adapted, path, is_trainable)
     except OffloadError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
         raise LoadError(f"Cannot put the adapter {folder} on its model: {str(error)[:300]}") from error
+    adapted.active_peft_config.base_model_name_or_path = _portable_name(model)
+    return adapted
+
+
+def _refuse_left_overs(adapted: Any, path: Path, is_trainable: bool) -> None:
+    """peft passes over weights that it has no place for, and tells of them only when it loads a second time."""
+    if not adapted.active_peft_config.is_prompt_learning:
+        report = adapted.load_adapter(path, adapted.active_adapter, is_trainable, torch_device="cpu")
+        if report.unexpected_keys:
+            raise ValueError(f"it is for another one. This has no place for {report.unexpected_keys[0]}.")
+
+
+def has_embeddings(adapted: Any, folder: str) -> bool:
+    """Whether the adapter came with embeddings in place of the model's, which must then be saved with it again."""
+    import peft
+
+    more, fewer = (
+        peft.get_peft_model_state_dict(adapted, save_embedding_layers=flag) for flag in (True, False)
+    )
+    return not (more.keys() - fewer.keys()).isdisjoint(
+        peft.load_peft_weights(os.path.expanduser(folder), "cpu")
+    )
+
+
+def _portable_name(model: Any) -> str:
+    """An adapter records it, and may be used from another folder."""
+    name: str = model.name_or_path
+    return os.path.abspath(name) if os.path.isdir(name) else name
 
 
 def require_peft() -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise OffloadError("LoRA needs peft: pip install peft.")
+    require("peft", "LoRA")
 
 
 def add_adapter(model: Any, recipe: Recipe) -> Any:
@@ -86,10 +135,13 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
             raise ConfigError(
                 f"--lora-targets: this model has no layer {unknown[0]!r}. It has {', '.join(sorted(matrices))}."
             )
-    if os.path.isdir(model.name_or_path):  # the adapter records it, and may be used from another folder
-        model.name_or_path = os.path.abspath(model.name_or_path)
+    model.name_or_path = _portable_name(model)
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules=targets
+        task_type="CAUSAL_LM",
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha,
+        lora_dropout=recipe.lora_dropout or 0.0,
+        target_modules=targets,
     )
     try:
         with warnings.catch_warnings():

@@ -27,7 +27,9 @@ def load_config(name: str) -> Any:
     if not _may_show_bars():
         transformers.logging.disable_progress_bar()
     if base := lora.adapter_base(name):
-        raise LoadError(f"{name} is an adapter, which only `offload generate` takes. Name its model, {base}.")
+        raise LoadError(
+            f"{name} is an adapter. Name its model, {base}; `finetune` takes the adapter as --adapter."
+        )
     if not name.endswith(".json"):  # `plan` needs only a config
         _refuse_file(name)
     path = os.path.expanduser(name)
@@ -121,7 +123,7 @@ def load_tokenizer(name: str, config: Any) -> Any:
     _refuse_file(name)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            os.path.expanduser(name), trust_remote_code=False
+            os.path.expanduser(name), config=config, trust_remote_code=False
         )
     except (OSError, ValueError, TypeError) as error:
         raise LoadError(f"Cannot load the tokenizer of {name}. Save one beside the model.") from error
@@ -159,13 +161,15 @@ def check_recipe(config: Any, recipe: Recipe) -> None:
         lora.require_peft()
 
 
-def prepare(model: Any, recipe: Recipe) -> Any:
+def prepare(model: Any, recipe: Recipe, adapter: str | None = None) -> Any:
     """The model to train, which with LoRA is a wrapper around this one."""
     if recipe.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise ConfigError(f"{type(model).__name__} cannot do --activation-checkpointing. Leave it out.")
         # The older name warns in the versions that have the newer. Neither is reentrant in transformers 5.
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    if adapter is not None:
+        return lora.load_adapter(model, adapter, is_trainable=True)
     return model if recipe.lora_rank is None else lora.add_adapter(model, recipe)
 
 

@@ -24,6 +24,13 @@ NO_VALUE = ""
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
+
+def finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number")
+    return value
+
+
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A causal language model: a Hugging Face name, or a folder.")
 ]
@@ -130,12 +137,15 @@ LoraTargets = Annotated[
         rich_help_panel=LORA,
     ),
 ]
-
-
-def finite(value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter(f"{value} is not a finite number")
-    return value
+LoraDropout = Annotated[
+    float,
+    typer.Option(
+        min=0, callback=finite, metavar="P", help="Dropout on the adapter's inputs.", rich_help_panel=LORA
+    ),
+]
+SavedDtype = Annotated[
+    str, typer.Option(metavar="TYPE", help="float32, bfloat16, float16, or auto: as the model was saved.")
+]
 
 
 def read_size(text: str | None, option: str, parse: Callable[[str, str], int] = parse_size) -> int | None:
@@ -190,12 +200,15 @@ def read_recipe(
     lora_rank: LoraRank = None,
     lora_alpha: LoraAlpha = None,
     lora_targets: LoraTargets = None,
+    lora_dropout: LoraDropout = 0,
 ) -> Recipe:
+    if lora_dropout >= 1:
+        raise typer.BadParameter("it must be below 1", param_hint="'--lora-dropout'")
     if lora_rank is not None:
         lora_alpha = lora_alpha or 2 * lora_rank
         lora_targets = ",".join(sorted(set((lora_targets or "").replace(",", " ").split()))) or "all-linear"
-    elif lora_alpha is not None or lora_targets is not None:
-        raise typer.BadParameter("--lora-alpha and --lora-targets need --lora-rank")
+    elif lora_alpha is not None or lora_targets is not None or lora_dropout:
+        raise typer.BadParameter("--lora-alpha, --lora-dropout and --lora-targets need --lora-rank")
     return Recipe(
         # float16 would need loss scaling.
         dtype=read_dtype(dtype, "float32", "bfloat16"),
@@ -206,6 +219,7 @@ def read_recipe(
         lora_rank=lora_rank,
         lora_alpha=lora_alpha,
         lora_targets=lora_targets,
+        lora_dropout=lora_dropout or None,
     )
 
 

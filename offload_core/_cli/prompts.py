@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from offload_core._cli.entries import Place, format_of, read_entries
 from offload_core._cli.jobs import DataFormat, Generation
-from offload_core._cli.records import Chat, checked_messages, checked_text, format_of, read_entries
+from offload_core._cli.records import Chat, checked_messages, checked_text, unpacked
 from offload_core._cli.text import find_non_text, read_lines
 from offload_core._cli.tokens import Encoder
 from offload_core._errors import ConfigError
@@ -51,8 +52,8 @@ def read_prompts(job: Generation) -> list[Prompt]:
         places = [f"--prompt number {n}: " * (len(job.prompts) > 1) for n in range(1, len(job.prompts) + 1)]
         return [_from_argument(text, place) for text, place in zip(job.prompts, places, strict=True)]
     path = job.prompts_file.expanduser()
-    entries = _from_file(path, format_of(path) if job.data_format is DataFormat.AUTO else job.data_format)
-    if prompts := [prompt._replace(line=line, place=f"{path}, line {line}: ") for line, prompt in entries]:
+    entries = _from_file(path, format_of(path, job.data_format))
+    if prompts := [prompt._replace(line=place.line, place=f"{place}: ") for place, prompt in entries]:
         return prompts
     raise ConfigError(f"{path} has no prompts. Write one on each line.")
 
@@ -68,10 +69,12 @@ def _from_argument(text: str, place: str) -> Prompt:
     return Prompt(text, place=place)
 
 
-def _from_file(path: Path, data_format: DataFormat) -> Iterator[tuple[int, Prompt]]:
+def _from_file(path: Path, data_format: DataFormat) -> Iterator[tuple[Place, Prompt]]:
     if data_format is DataFormat.TEXT:
         return (
-            (number, Prompt(line.removesuffix("\n"))) for number, line in read_lines(path) if line.strip()
+            (Place(path, number), Prompt(line.removesuffix("\n")))
+            for number, line in read_lines(path)
+            if line.strip()
         )
     return read_entries(path, data_format, _FIELDS, _from_record)
 
@@ -82,12 +85,12 @@ def _from_record(value: Any) -> Prompt:
     fields = {name: field for name, field in value.items() if field is not None}
     system = checked_text(fields["system"], "system") if "system" in fields else None
     if "messages" in fields:
-        messages = checked_messages(fields["messages"])
+        messages = checked_messages(fields, "messages")
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise ValueError('the chat has nothing to answer. End it with a message whose role is "user".')
-        if not isinstance(fields.get("tools", []), list):
+        if not isinstance(tools := unpacked(fields, "tools"), list | None):
             raise ValueError('"tools" must be a JSON list.')
-        return Prompt(Chat(messages, fields.get("tools")), system)
+        return Prompt(Chat(messages, tools), system)
     name = "prompt" if "prompt" in value or "text" not in value else "text"
     if name not in value:
         found = ", ".join(map(json.dumps, value)) or "no keys"

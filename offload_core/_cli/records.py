@@ -1,28 +1,23 @@
-"""JSON Lines and CSV: each line or row is a document, a prompt with its completion, or a chat."""
+"""What an entry of a data file means: a document, a prompt with its completion, or a chat."""
 
 import json
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from offload_core._cli.entries import Place, parse_json, read_entries
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.tables import column_names, delimiter_of, read_rows
-from offload_core._cli.text import find_non_text, read_lines, read_text
-from offload_core._errors import ConfigError
+from offload_core._cli.text import find_non_text
 
-_FORMAT_BY_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), DataFormat.JSONL),
-    **dict.fromkeys((".csv", ".tsv"), DataFormat.CSV),
-}
-# A list of objects, and Python's way of printing them, are refused rather than learned as text.
-_STARTS_AN_OBJECT = re.compile(r"""(\[\s*)?\{\s*["']""")
-_FIELDS = ("text", "prompt", "completion", "messages", "tools")
+_FIELDS = (
+    *("text", "prompt", "completion", "messages", "tools"),
+    *("conversations", "system", "instruction", "input", "output", "history"),
+)
 _IS_LEARNED_BY_WEIGHT = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 
 Message = dict[str, Any]
-T = TypeVar("T")
 
 
 class Document(NamedTuple):
@@ -50,107 +45,126 @@ class Chat(NamedTuple):
 Record = Document | Completion | Chat
 
 
-def format_of(path: Path) -> DataFormat:
-    """By the file's name, or else by how it begins."""
-    if (named := _FORMAT_BY_SUFFIX.get(path.suffix.lower())) is not None:
-        return named
-    beginning = next(read_text(path), "").lstrip()
-    if _STARTS_AN_OBJECT.match(beginning):
-        return DataFormat.JSONL
-    header = beginning.partition("\n")[0]
-    is_header = {"prompt", "completion"} <= {*column_names(header, delimiter_of(header, _FIELDS))}
-    return DataFormat.CSV if is_header else DataFormat.TEXT
+def read_records(
+    path: Path, data_format: DataFormat, can_chat: bool = True
+) -> Iterator[tuple[Place, Record]]:
+    """`can_chat` says whether the model has a chat template."""
+    return read_entries(path, data_format, _FIELDS, lambda value: _record(value, can_chat))
 
 
-def read_records(path: Path, data_format: DataFormat) -> Iterator[tuple[int, Record]]:
-    """Each record, with the number of its line."""
-    return read_entries(path, data_format, _FIELDS, _record)
-
-
-def read_entries(
-    path: Path, data_format: DataFormat, columns: Collection[str], convert: Callable[[Any], T]
-) -> Iterator[tuple[int, T]]:
-    """`convert` takes the value of a line or row, and raises `ValueError` for a bad one."""
-    entries = read_rows(path, columns) if data_format is DataFormat.CSV else read_lines(path)
-    for number, entry in entries:
-        if isinstance(entry, str) and (not entry or entry.isspace()):
-            continue
-        try:
-            record = convert(_from_line(entry) if isinstance(entry, str) else _from_row(entry))
-        except ValueError as error:
-            raise ConfigError(f"{path}, line {number}: {error}") from error
-        yield number, record
-
-
-def _from_line(line: str) -> Any:
-    if line.lstrip().startswith("["):
-        raise ValueError(
-            "this starts a list, not a JSON object. Write one object on each line, as `jq -c '.[]'` does with "
-            "a list, or pass --data-format text."
-        )
-    return _parse(line.strip(), "this", "Write one whole object on each line, or pass --data-format text.")
-
-
-def _from_row(cells: dict[str, str]) -> dict[str, Any]:
-    """An empty cell is a value that is missing, except that a document may be blank."""
-    fields: dict[str, Any] = {name: cell or None for name, cell in cells.items()}
-    if "text" in cells and not any(cells.values()):
-        return {"text": ""}
-    if fields.get("messages") is not None:
-        for name in ("messages", "tools"):
-            if fields.get(name) is not None:
-                fields[name] = _parse(cells[name], f'"{name}"', "Write them as a JSON list.")
-    return fields
-
-
-def _parse(text: str, subject: str, advice: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{subject} is not JSON ({error.msg}, column {error.colno}). {advice}") from error
-    except RecursionError as error:
-        raise ValueError(f"{subject} is not JSON that can be read: it is nested too deeply.") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        for name, value in pairs:
-            if value != fields[name]:
-                raise ValueError(f"the key {json.dumps(name)[:40]} has two values. Keep one.")
-    return fields
-
-
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
-
-
-def _record(value: Any) -> Record:
+def _record(value: Any, can_chat: bool) -> Record:
     if not isinstance(value, dict):
-        raise ValueError("this is not a JSON object. Write one object on each line.")
+        raise ValueError("this is not a JSON object. Write one object for each record.")
     # An exported table has every column in every row, with null for those that do not apply.
     fields = {name: field for name, field in value.items() if field is not None}
     if "messages" in fields:
-        return _chat(fields["messages"], fields.get("tools"))
+        return _chat(checked_messages(fields, "messages"), unpacked(fields, "tools"))
     if "prompt" in fields and "completion" in fields:
-        return Completion(
-            checked_text(fields["prompt"], "prompt"), checked_text(fields["completion"], "completion")
-        )
+        return _completion(fields)
     if "text" in fields:
         return Document(checked_text(fields["text"], "text"))
+    if "conversations" in fields:
+        return _sharegpt(fields)
+    if "instruction" in value and "output" in fields and {"instruction", "input"} & fields.keys():
+        return _alpaca(fields, can_chat)
     found = ", ".join(json.dumps(name) + ("" if name in fields else " (null)") for name in value)
     raise ValueError(
-        f'a record needs "text", "messages", or "prompt" and "completion", and this has {found or "no keys"}.'
+        'a record needs "text", "messages", "conversations", "prompt" and "completion", or "instruction" and '
+        f'"output", and this has {found or "no keys"}.'
     )
 
 
-def checked_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ValueError('"messages" must be a list of objects, each with a "role" and a "content".')
-    return [_message(message) for message in messages]
+def _completion(fields: dict[str, Any]) -> Record:
+    is_chat = isinstance(fields["prompt"], list)
+    if is_chat != isinstance(fields["completion"], list):
+        raise ValueError('"prompt" and "completion" must both be strings, or both lists of messages.')
+    if not is_chat:
+        return Completion(*(checked_text(fields[name], name) for name in Completion._fields))
+    prompt = [
+        {**message, "weight": 0} if message["role"] == "assistant" else message
+        for message in checked_messages(fields, "prompt")
+    ]
+    return _chat(prompt + checked_messages(fields, "completion"), unpacked(fields, "tools"))
 
 
-def _chat(messages: Any, tools: Any) -> Chat:
-    chat = Chat(checked_messages(messages), tools)
+def _sharegpt(fields: dict[str, Any]) -> Chat:
+    messages = [
+        _message(_from_turn(turn)) for turn in _objects(fields, "conversations", '"from" and a "value"')
+    ]
+    if fields.get("system") and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": checked_text(fields["system"], "system")})
+    tools = _objects(fields, "tools", '"name"') if fields.get("tools") else []
+    return _chat(messages, [_as_function(tool) for tool in tools] or None)
+
+
+def _from_turn(turn: dict[str, Any]) -> Message:
+    if "from" not in turn:
+        return turn
+    speaker = str(turn["from"]).strip().lower()
+    if (role := _SHAREGPT_ROLES.get(speaker, speaker)) not in _ROLES:
+        raise ValueError(
+            f'a "from" is {_quoted(turn["from"])}. Use one of system, {", ".join(_SHAREGPT_ROLES)}.'
+        )
+    message = {"role": role, "weight": turn.get("weight")}
+    if speaker != "function_call":
+        return {**message, "content": checked_text(turn.get("value"), "value")}
+    calls = unpacked(turn, "value")
+    calls = _objects({"value": calls if isinstance(calls, list) else [calls]}, "value", '"name"')
+    return {**message, "tool_calls": [_as_function(call) for call in calls]}
+
+
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT leaves out the wrapper that chat templates expect around a tool, and around a call."""
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def _alpaca(fields: dict[str, Any], can_chat: bool) -> Record:
+    system, instruction, given, output = (
+        checked_text(fields.get(name, ""), name) for name in ("system", "instruction", "input", "output")
+    )
+    history = unpacked(fields, "history") or []
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 for pair in history
+    ):
+        raise ValueError('"history" must be a list of pairs, each of an instruction and its output.')
+    earlier = [checked_text(text, "history") for pair in history for text in pair]
+    if can_chat:
+        texts = [*earlier, "\n".join(filter(None, (instruction, given))), output]
+        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+        return Chat([{"role": "system", "content": system}] * bool(system) + messages)
+    sections = [
+        system,
+        *(
+            f"### {('Instruction', 'Response')[n % 2]}:\n{text}"
+            for n, text in enumerate([*earlier, instruction])
+        ),
+        given and f"### Input:\n{given}",
+        "### Response:\n",
+    ]
+    return Completion("\n\n".join(filter(None, sections)), output)
+
+
+def unpacked(fields: dict[str, Any], name: str) -> Any:
+    """A list or an object, which a table holds as JSON in a string."""
+    value = fields.get(name)
+    if value and isinstance(value, str):
+        return parse_json(value, f'"{name}"', "Write it as JSON, with double quotes.")
+    return value
+
+
+def _objects(fields: dict[str, Any], name: str, keys: str) -> list[dict[str, Any]]:
+    objects = unpacked(fields, name)
+    if not isinstance(objects, list) or not all(isinstance(each, dict) for each in objects):
+        raise ValueError(f'"{name}" must be a list of objects, each with a {keys}.')
+    return objects
+
+
+def checked_messages(fields: dict[str, Any], name: str) -> list[Message]:
+    return [_message(message) for message in _objects(fields, name, '"role" and a "content"')]
+
+
+def _chat(messages: list[Message], tools: Any) -> Chat:
+    chat = Chat(messages, tools)
     if not chat.answers():
         raise ValueError(
             'the chat has no answer to learn from. End it with a message whose role is "assistant", '
@@ -162,7 +176,7 @@ def _chat(messages: Any, tools: Any) -> Chat:
 def _message(message: Message) -> Message:
     role, content = str(message.get("role")).strip().lower(), message.get("content")
     if role not in _ROLES:
-        raise ValueError(f'a "role" is {json.dumps(message.get("role"))}. Use one of {", ".join(_ROLES)}.')
+        raise ValueError(f'a "role" is {_quoted(message.get("role"))}. Use one of {", ".join(_ROLES)}.')
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(checked_text(part["text"], "text") for part in content)
     elif content is None and message.get("tool_calls"):
@@ -175,14 +189,18 @@ def _is_learned(answer: Message) -> bool:
     weight = answer.get("weight", 1)
     if (is_learned := _IS_LEARNED_BY_WEIGHT.get(str(weight).strip().lower())) is None:
         raise ValueError(
-            f'a "weight" is {json.dumps(weight)[:40]}. Write 1 to learn from the message, or 0 to skip it.'
+            f'a "weight" is {_quoted(weight)}. Write 1 to learn from the message, or 0 to skip it.'
         )
     return is_learned
 
 
 def checked_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise ValueError(f'"{name}" must be a string, not {json.dumps(value)[:40]}.')
+        raise ValueError(f'"{name}" must be a string, not {_quoted(value)}.')
     if (position := find_non_text(value)) >= 0:
         raise ValueError(f'"{name}" holds {json.dumps(value[position])}, which is not text. Remove it.')
     return value
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, default=repr)[:40]

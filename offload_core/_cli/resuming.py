@@ -13,14 +13,21 @@ from torch import nn
 from offload_core import AdamW, CheckpointError, ConfigError, Engine
 from offload_core._atomic.files import replacing_file
 from offload_core._checkpoint import manifest
-from offload_core._cli.jobs import Finetuning
+from offload_core._cli import lora
+from offload_core._cli.jobs import Finetuning, Optimization
 from offload_core._cli.team import Team
 from offload_core._folders import advice_for
 
 logger = logging.getLogger(__name__)
 
 _FOLDER, _SETTINGS = "checkpoint", "settings.json"
-_FIXED_OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "dtype", "sequence_length", "seed")
+# What a setting is where the file lacks it.
+_DEFAULTS = {**vars(Optimization()), **dict.fromkeys(("lora_dropout", "adapter", "steps", "epochs"))}
+_FIXED_OPTIONS = (
+    *("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "dtype", "sequence_length", "seed"),
+    *vars(Optimization()),
+)
+_LENGTH_OPTIONS = ("steps", "epochs")
 _BATCH_OPTIONS = ("batch_size", "accumulate")
 _SAMPLED_ELEMENTS = 64
 
@@ -40,18 +47,20 @@ def has_checkpoint(output: Path) -> bool:
 
 
 def settings_of(job: Finetuning, *, ranks: int, data: str, tokenizer: str) -> Settings:
-    options = {**vars(job), **vars(job.recipe)}
-    chosen = {name: options[name] for name in (*_FIXED_OPTIONS, *_BATCH_OPTIONS)}
-    return {**chosen, "ranks": ranks, "data": data, "tokenizer": tokenizer}
+    options = {**vars(job), **vars(job.recipe), **vars(job.optimization)}
+    chosen = {name: options[name] for name in (*_FIXED_OPTIONS, *_BATCH_OPTIONS, *_LENGTH_OPTIONS)}
+    adapter = job.adapter and lora.adapter_settings(job.adapter)
+    return {**chosen, "adapter": adapter, "ranks": ranks, "data": data, "tokenizer": tokenizer}
 
 
 def check_settings(output: Path, settings: Settings) -> None:
     """They are in a file of their own, so that a wrong one is refused before the model is loaded."""
     path = output / _FOLDER / _SETTINGS
     try:
-        content = json.loads(path.read_bytes())
+        content = _DEFAULTS | json.loads(path.read_bytes())
         saved = {name: content[name] for name in settings}
         sequences = _sequences_per_step(saved)
+        schedule = Optimization(**{name: saved[name] for name in vars(Optimization())})
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"{path} is missing or damaged, so this is no checkpoint of `offload finetune`. Check --output."
@@ -60,8 +69,14 @@ def check_settings(output: Path, settings: Settings) -> None:
         raise ConfigError(f"The run in {output} was trained on other text. Give the same --data.")
     if saved["tokenizer"] != settings["tokenizer"]:
         raise ConfigError(f"The run in {output} had another tokenizer or chat template. Give the same MODEL.")
+    if saved["adapter"] != settings["adapter"]:
+        fix = "leave out --adapter" if saved["adapter"] is None else "give the --adapter that it started from"
+        raise ConfigError(f"To resume {output}, {fix}.")
     has_same_ranks = saved["ranks"] == settings["ranks"]
     names = (*_FIXED_OPTIONS, *(_BATCH_OPTIONS if has_same_ranks else ()))
+    # A run may be made longer, if that changes none of the steps that it has taken.
+    if schedule.depends_on_length or (saved["epochs"] is None) != (settings["epochs"] is None):
+        names += ("steps",) if saved["epochs"] is None and saved["steps"] else ("epochs",)
     if changed := [name for name in names if saved[name] != settings[name]]:
         fixes = (
             f"leave out {option}" if saved[name] is None else f"pass {option} {saved[name]}"
@@ -89,7 +104,7 @@ class Checkpoints:
         self._saved_step: int | None = None
         self.ranks_changed = False  # since the checkpoint that was loaded
         self._module, self._frozen_checksum = model, None
-        if settings["lora_rank"] is not None:
+        if settings["lora_rank"] is not None or settings["adapter"] is not None:
             # The frozen weights are nearly all of the bytes, and come from MODEL again.
             named = dict(model.named_parameters())
             self._module = nn.ParameterDict(
@@ -126,8 +141,8 @@ class Checkpoints:
         position = Position(**extra["position"])
         if position.step > total_steps:
             raise ConfigError(
-                f"The run in {self._output} has done {position.step} steps, and --steps is the total. "
-                "Pass at least that."
+                f"The run in {self._output} has done {position.step} steps, and --steps or --epochs is the "
+                "total. Pass at least that."
             )
         return position
 

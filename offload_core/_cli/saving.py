@@ -49,12 +49,14 @@ def check_saveable(name: str, model: Any) -> None:
             ) from error
 
 
-def save_result(model: Any, tokenizer: Any, output: Path, *, is_adapter: bool) -> None:
+def save_result(
+    model: Any, tokenizer: Any, output: Path, *, is_adapter: bool, with_embeddings: bool = False
+) -> None:
     key = ADAPTER_CONFIG if is_adapter else MODEL_CONFIG
     try:
         with replacing_files(output, lambda: _stale_files(output, is_adapter), key=key) as draft:
             if is_adapter:
-                model.save_pretrained(draft, save_embedding_layers=False)
+                model.save_pretrained(draft, save_embedding_layers=with_embeddings)
                 (draft / "README.md").unlink(missing_ok=True)  # peft's blank card must not replace the user's
             else:
                 model.save_pretrained(draft)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from offload_core._cli.text import MAX_LINE_CHARACTERS, read_lines
+from offload_core._cli.text import MAX_LINE_CHARACTERS, read_lines, suffix_of
 from offload_core._errors import ConfigError
 
 _DELIMITERS = ",;\t|"
@@ -31,7 +31,7 @@ def read_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[s
     if not header:
         return
     is_one_column = not set(header) & set(_DELIMITERS)
-    delimiter = "\t" if is_one_column and path.suffix.lower() == ".tsv" else delimiter_of(header, wanted)
+    delimiter = "\t" if is_one_column and suffix_of(path) == ".tsv" else delimiter_of(header, wanted)
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     reader = csv.reader(
         itertools.chain([header], (line for _, line in numbered)),

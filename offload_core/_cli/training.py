@@ -1,8 +1,7 @@
 """An ordinary training step and evaluation, on the public API."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,16 +10,16 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from offload_core import AdamW, OffloadError
-from offload_core._cli.jobs import Recipe
+from offload_core._cli.dataset import batched
+from offload_core._cli.jobs import Decay, Optimization, Recipe
 from offload_core._cli.team import Team
 from offload_core._cli.tokens import IGNORED, Example
-
-_MAX_GRADIENT_NORM = 1.0
 
 
 class Step(NamedTuple):
     loss: float
     gradient_norm: float
+    learning_rate: float
     tokens: int
 
 
@@ -33,33 +32,37 @@ class Trainer:
     device: torch.device
     recipe: Recipe
     team: Team
+    optimization: Optimization
+    total_steps: int
 
-    @property
-    def examples_per_step(self) -> int:
-        return self.recipe.batch_size * self.recipe.accumulate * self.team.size
-
-    def step(self, stream: Iterator[Example], number: int) -> Step:
-        examples = list(itertools.islice(stream, self.examples_per_step))
+    def step(self, examples: list[Example], number: int) -> Step:
         targets, own_loss = _count_targets(examples), 0.0
         self.model.train()
-        for batch in list(_batched(examples, self.recipe.batch_size))[self.team.rank :: self.team.size]:
-            share = self._mean_loss(batch) * (_count_targets(batch) / targets)
+        for batches in batched(batched(examples, self.recipe.batch_size), self.team.size):
+            # At the end of an epoch, a rank with no share keeps in step with the others all the same.
+            batch = batches[self.team.rank] if self.team.rank < len(batches) else []
+            share = self._mean_loss(batch or examples[:1]) * (_count_targets(batch) / targets)
             (share * self.team.size).backward()  # the engine averages the ranks' gradients
             own_loss += share.item()
         loss = sum(self.team.gather(own_loss))
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM).item()
+        limit = self.optimization.max_grad_norm or math.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit).item()
         # Or the next checkpoint would replace a good one with weights that are NaN.
         self.team.each(lambda: check_finite(number, loss=loss, gradient=norm))
+        (group,) = self.optimizer.param_groups
+        peak = group["lr"]
+        group["lr"] = rate = peak * _schedule(self.optimization, number - 1, self.total_steps)
         self.optimizer.step()
+        group["lr"] = peak  # which is what a checkpoint holds
         self.optimizer.zero_grad()
-        return Step(loss, norm, sum(len(example.tokens) for example in examples))
+        return Step(loss, norm, rate, sum(len(example.tokens) for example in examples))
 
     @torch.no_grad()
     def evaluate(self, examples: Iterable[Example]) -> float:
         """The mean loss of a target token."""
         self.model.eval()
         own_sum, targets = 0.0, 0
-        for joined in _batched(examples, self.recipe.batch_size * self.team.size):
+        for joined in batched(examples, self.recipe.batch_size * self.team.size):
             batch = joined[self.team.rank :: self.team.size]
             # A rank with no share of the last batch keeps in step with the others all the same.
             own_sum += self._mean_loss(batch or joined[:1]).item() * _count_targets(batch)
@@ -83,10 +86,17 @@ def next_token_loss(model: Any, tokens: torch.Tensor, labels: torch.Tensor) -> t
     return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED)
 
 
-def _batched(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
-    stream = iter(examples)
-    while batch := list(itertools.islice(stream, size)):
-        yield batch
+def _schedule(optimization: Optimization, done: int, total: int) -> float:
+    """The share of the peak learning rate for the next step, as under transformers' schedulers of these names."""
+    warmup = optimization.warmup_steps
+    if warmup < 1:
+        warmup = math.ceil(warmup * total)
+    if done < warmup:
+        return done / warmup
+    progress = (done - warmup) / (total - warmup)
+    if optimization.lr_scheduler_type == Decay.COSINE:
+        return (1 + math.cos(math.pi * progress)) / 2
+    return 1 - progress if optimization.lr_scheduler_type == Decay.LINEAR else 1
 
 
 def _count_targets(examples: Iterable[Example]) -> int:

@@ -1,9 +1,14 @@
+from pathlib import Path
+
 import pytest
 import tokenizers
 import torch
 import transformers
 
 from offload_core._cli import main
+from offload_core._cli.dataset import Dataset
+from offload_core._cli.jobs import DataFormat
+from offload_core._cli.tokens import IGNORED, Encoder
 from tests.cli.support import CHAT_TEMPLATE, Result
 
 torch.set_num_threads(1)
@@ -24,6 +29,19 @@ def offload(capsys):
         return Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def read(tokenizer):
+    """Each example's text, and the part of it that is learned."""
+
+    def examples(path, length=128, data_format=DataFormat.AUTO):
+        return [
+            (tokenizer.decode(tokens.tolist()), tokenizer.decode(labels[labels != IGNORED].tolist()))
+            for tokens, labels in Dataset(Path(path), data_format, Encoder(tokenizer), length).in_order()
+        ]
+
+    return examples
 
 
 @pytest.fixture(scope="session")

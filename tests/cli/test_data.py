@@ -14,7 +14,7 @@ from offload_core import ConfigError
 from offload_core._cli.dataset import Dataset
 from offload_core._cli.jobs import DataFormat
 from offload_core._cli.records import read_records
-from offload_core._cli.tokens import IGNORED, Encoder
+from offload_core._cli.tokens import Encoder
 from tests.cli.support import write, write_records
 
 TEXT = "Grüße, 世界\n\nsecond line"
@@ -33,19 +33,6 @@ SAVERS = {
     "big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "old Mac": lambda text: text.replace("\n", "\r").encode("utf-32"),
 }
-
-
-@pytest.fixture
-def read(tokenizer):
-    """Each example's text, and the part of it that is learned."""
-
-    def examples(path, length=128, data_format=DataFormat.AUTO):
-        return [
-            (tokenizer.decode(tokens.tolist()), tokenizer.decode(labels[labels != IGNORED].tolist()))
-            for tokens, labels in Dataset(Path(path), data_format, Encoder(tokenizer), length).in_order()
-        ]
-
-    return examples
 
 
 @pytest.mark.parametrize("saver", SAVERS)
@@ -142,7 +129,9 @@ def test_a_bad_table_is_refused_with_its_line(read, table, pattern):
         read(write("d.csv", table))
 
 
-@pytest.mark.parametrize("content", ['[{"text": "a"}]', '{\n  "text": "a"\n}', "{'text': 'a'}"])
+@pytest.mark.parametrize(
+    "content", ["[{'text': 'a'}, {'text': 'b'}]", '{\n  "text": "a"\n}', "{'text': 'a'}"]
+)
 def test_records_in_another_notation_are_not_learned_as_text(read, content):
     with pytest.raises(ConfigError, match=r"line 1.*--data-format text"):
         read(write("data", content))

@@ -38,10 +38,10 @@ def plain_loss(model, tokenizer, pairs=PAIRS):
     return torch.cat(losses).mean()
 
 
-def plain_training(model, tokenizer, steps, learning_rate):
+def plain_training(model, tokenizer, steps, learning_rate, pairs=PAIRS):
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=learning_rate), []
     for _ in range(steps):
-        (loss := plain_loss(model, tokenizer)).backward()
+        (loss := plain_loss(model, tokenizer, pairs)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -144,6 +144,7 @@ def test_weights_that_the_last_step_ruined_are_not_saved(offload, gpt2):
         (["--data", "absent.txt"], "absent.txt: No such file"),
         (["--data", "."], "not a regular file"),
         (["--output", "/proc/nowhere"], "Give --output a writable folder"),
+        (["--logging-dir", "/proc/nowhere"], "Cannot write to /proc/nowhere.*--logging-dir"),
         (["--sequence-length", 200], "at most 128 tokens"),
         (["--resume"], "gpt2-finetuned has none"),
         (["--lora-rank", 2, "--lora-targets", "c_attn,q_proj"], "no layer 'q_proj'. It has c_attn"),

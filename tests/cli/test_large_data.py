@@ -145,4 +145,4 @@ def test_a_line_past_the_limit_is_refused_without_reading_on(tokenizer, monkeypa
     path = write_records("d.jsonl", {"text": "fine"}, {"text": "x" * 1_000_000})
     with pytest.raises(ConfigError, match=r"line 2, is longer than 100,000 characters"):
         Dataset(path, DataFormat.AUTO, Encoder(tokenizer), 16)
-    assert max(positions) < 120_000
+    assert max(positions) <= 2 * text.CHUNK_CHARACTERS  # which shows whether the file is a list

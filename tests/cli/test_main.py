@@ -19,7 +19,7 @@ import transformers
 from offload_core._cli import doctor
 from tests.cli.support import NUMBERS, in_a_process, write
 
-COMMANDS = ["doctor", "plan", "tune", "finetune", "generate"]
+COMMANDS = ["doctor", "plan", "tune", "finetune", "merge", "generate"]
 MODEL_COMMANDS = [["plan"], ["finetune"], ["generate", "--prompt", "Hi"]]
 
 
@@ -48,6 +48,17 @@ def test_every_command_has_help_with_an_example(offload, command):
         (["finetune", "m", "--dtype", "fp16"], "not one of float32, bfloat16"),
         (["finetune", "m", "--lora-alpha", 3], "need --lora-rank"),
         (["finetune", "m", "--eval-every", 3], "needs --eval-data"),
+        (["finetune", "m", "--steps", 3, "--epochs", 1], "either --steps or --epochs"),
+        (["finetune", "m", "--epochs", 0], "above 0"),
+        (["finetune", "m", "--warmup-steps", 1.5], "a whole number, or a share"),
+        (["finetune", "m", "--lr-scheduler-type", "step"], "'constant', 'linear', 'cosine'"),
+        (["finetune", "m", "--max-grad-norm", "inf"], "not a finite number"),
+        (["finetune", "m", "--lora-dropout", 0.1], "need --lora-rank"),
+        (["finetune", "m", "--lora-rank", 2, "--lora-dropout", 1], "below 1"),
+        (["finetune", "m", "--lora-rank", 2, "--adapter", "a"], "either --adapter or --lora-rank"),
+        (["finetune", "m", "--merge"], "needs --lora-rank or --adapter"),
+        (["finetune", "m", "--data", "a", "--dataset-name", "b"], "either --data or --dataset-name"),
+        (["finetune", "m", "--dataset-test-split", "test"], "need --dataset-name"),
         (["generate", "m", "--prompt", "x", "--top-p", 0.5], "needs a --temperature"),
         (["finetune", "m", "--host-memory", "2 gigs"], "'2 gigs' is not a size.*512MiB"),
         (["finetune", "m", "--io", "fast"], "not a list of settings"),

@@ -1,14 +1,20 @@
 """`torchrun -m offload_core finetune`, against one process on the joined batch."""
 
+import contextlib
+import io
 import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+from offload_core._cli import main
 from tests.cli.support import NUMBERS, Result, in_a_process, weights, write
+from tests.cli.test_resuming import SCHEDULE, stopping_in_pass
+from tests.ranks.launch import launch
 
 TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
@@ -32,9 +38,40 @@ def assert_same_run(parts, whole):
 
 
 def test_two_ranks_train_an_adapter_as_one_process_does(offload, finetune):
-    finetune += ["--steps", 3, "--lora-rank", 64, "--accumulate", 2, "--activation-checkpointing"]
-    ranks = in_a_process(*finetune, "--whole-weights", "--output", "ranks", command=TORCHRUN)
+    # An epoch ends with a step of one sequence, which leaves a rank with none.
+    write("data.txt", NUMBERS[:70])
+    finetune += ["--epochs", 1.5, *SCHEDULE, "--merge"]
+    finetune += ["--lora-rank", 64, "--accumulate", 2, "--activation-checkpointing"]
+    ranks = in_a_process(
+        *finetune, "--whole-weights", "--logging-dir", "logs", "--output", "ranks", command=TORCHRUN
+    )
     assert_same_run([ranks], offload(*finetune, "--batch-size", 2, "--output", "one"))
+    torch.testing.assert_close(weights("ranks/merged"), weights("one/merged"), rtol=0, atol=1e-5)
+    assert len(os.listdir("logs")) == 1
+
+
+def run_on_a_rank(rank, words):
+    def run(*more, stop_in=None):
+        with stopping_in_pass(stop_in), contextlib.redirect_stdout(io.StringIO()) as stdout:
+            return Result(main([*map(str, words), *more]), stdout.getvalue(), "")
+
+    os.chdir(rank.folder)
+    os.environ.update(WORLD_SIZE=str(rank.count), RANK=str(rank.number))
+    with mock.patch("torch.distributed.destroy_process_group"):  # one group serves all three
+        return (
+            run("--output", "whole"),
+            run("--output", "parts", stop_in=2),
+            run("--output", "parts", "--resume"),
+        )
+
+
+def test_two_ranks_resume_a_scheduled_run_exactly(finetune, tmp_path):
+    write("data.txt", NUMBERS[:70])
+    finetune += ["--epochs", 2, *SCHEDULE, "--lora-rank", 64, "--lora-dropout", 0.3, "--nvme-path", "swap"]
+    (whole, first, second), _ = launch(2, tmp_path, run_on_a_rank, words=finetune)
+    assert whole.events("start")[0]["ranks"] == 2 and len(second.losses()) == 4
+    assert first.status == 130 and first._replace(status=0).losses() + second.losses() == whole.losses()
+    torch.testing.assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
 
 
 def test_a_signal_to_one_rank_saves_a_checkpoint_that_one_process_resumes(offload, finetune):
