@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from offload_core._errors import UnsupportedError
+from offload_core._errors import ConfigError, UnsupportedError
 from offload_core._integrations._patching import Function, ModulePatch, wrapped
 
 #: The release whose interface the layer follows. Libraries choose their code paths by it.
@@ -30,11 +30,12 @@ _LAYER = "offload_core.deepspeed"
 
 @dataclasses.dataclass
 class Run:
-    get_engine: Callable[[], Any]
+    get_engine: Callable[..., Any]  # with `for_now=True`, one that gives its weights up to a later engine
     on_offload: Callable[[Any, Any], None]  # is given the model and the engine
     #: The first config that the program has shown. Later ones, such as a reference model's, do not place anything.
     config: Any = None
     options: dict[str, Any] | None = None  # what that asks of an engine
+    given: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # on the command line
 
 
 runs: list[Run] = []  # at most one
@@ -43,7 +44,7 @@ _missing: set[str] = set()
 
 @contextlib.contextmanager
 def as_deepspeed(
-    get_engine: Callable[[], Any], on_offload: Callable[[Any, Any], None] = lambda *_: None
+    get_engine: Callable[..., Any], on_offload: Callable[[Any, Any], None] = lambda *_: None
 ) -> Iterator[None]:
     """Enter it before transformers is imported, which looks for DeepSpeed only once."""
     with contextlib.ExitStack() as stack:
@@ -62,8 +63,11 @@ def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if not runs:
         return dict(given)
     run = runs[-1]
+    run.given = given
     if run.options is None and (config := run.config or _config_on_the_command_line()) is not None:
-        run.options = _layer("._placement").run_options(config)
+        # A file that the program has not used yet may be one that it will correct, or never read.
+        with contextlib.nullcontext() if run.config else contextlib.suppress(ConfigError):
+            run.options = _layer("._placement").run_options(config)
     return {**(run.options or {}), **given}
 
 
@@ -156,8 +160,11 @@ def hooks_into(library_module: str, hooks: Mapping[str, Callable[[Function], Fun
 
 def _noting_the_config(init: Function) -> Function:
     @functools.wraps(init)
-    def hook(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
+    def hook(self: Any, config_file_or_dict: Any) -> None:
+        try:
+            init(self, config_file_or_dict)
+        except ValueError:  # accelerate reads only strict JSON, and names no file in its errors
+            init(self, _layer("._config_file").read_config_file(os.fspath(config_file_or_dict)))
         runs[-1].config = runs[-1].config or self.config  # whose "auto" values are filled in place
 
     return hook

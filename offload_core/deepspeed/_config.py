@@ -47,7 +47,8 @@ class Config:
         self._strays: list[str] = []
         for key, spelling, value in self._entries(self.content, "", ""):
             self._take(key, spelling, value)
-        self._report_keys_without_effect()
+        if os.environ.get("RANK", "0") == "0":
+            self._report_keys_without_effect()
 
     def __getitem__(self, key: str) -> Any:
         row = ROWS[_row_key(key)]

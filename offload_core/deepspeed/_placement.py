@@ -99,8 +99,8 @@ def run_options(source: Config | ConfigSource) -> dict[str, Any]:
 def engine_of_run(config: Config | None) -> Engine:
     run = runs[-1]
     run.config = run.config or config
-    engine: Engine = run.get_engine()
-    folders = config and run_options(config).get("nvme_path")
+    engine: Engine = run.get_engine(for_now=True) if run.config is None else run.get_engine()
+    folders = config and "nvme_path" not in run.given and run_options(config).get("nvme_path")
     if folders and not set(folders) <= set((run.options or {}).get("nvme_path", ())):
         logger.warning(
             "This config's nvme_path is not used, because the program's first config has placed the engine. "

@@ -125,6 +125,42 @@ def loop(config, optimizer_class="AdamW", resume=False):
     return losses
 
 
+def native(config):
+    """A script for DeepSpeed itself, with a second model that only infers."""
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Embedding(256, 512), torch.nn.Linear(512, 1024))
+
+    def loss_of(model, teacher, rows):
+        return (model(rows) - teacher(rows).detach().flip(-1)).square().mean()
+
+    losses = []
+    if config is None:
+        model, teacher = build(), build()
+        optimizer = torch.optim.SGD(model.parameters(), lr=10)
+        for rows in ROWS.split(8):
+            losses.append(loss_of(model, teacher, rows))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [loss.item() for loss in losses]
+    import deepspeed
+
+    with deepspeed.zero.Init():
+        model = build()
+    model = deepspeed.initialize(
+        model=model, optimizer=torch.optim.SGD(model.parameters(), lr=10), config=config
+    )[0]
+    teacher = deepspeed.initialize(model=build(), config={"zero_optimization": {"stage": 0}})[0]
+    for rows in ROWS.split(8):
+        model.backward(loss := loss_of(model, teacher, rows.chunk(model.world_size)[model.global_rank]))
+        model.step()
+        deepspeed.comm.all_reduce(loss := loss.detach())
+        losses.append(loss.item() / model.world_size)
+    return losses
+
+
 def text(row):
     return " ".join(f"w{token}" for token in row.tolist())
 

@@ -141,7 +141,8 @@ def test_other_trainers(offloaded, plainly, program, ranks):
 
 def test_evaluation_alone(offloaded, plainly):
     config = {**WITH_OPTIMIZER, "scheduler": EVERYTHING_AUTO["scheduler"]}
-    assert_close(offloaded("evaluation", config), plainly("evaluation")[0])
+    Path("mine.json").write_text(f"// As an editor saves it.\r\n{json.dumps(config)}", encoding="utf-8-sig")
+    assert_close(offloaded("evaluation", "mine.json"), plainly("evaluation")[0])
 
 
 def test_inference_with_a_bare_config(offloaded, plainly):
@@ -159,3 +160,9 @@ def test_an_accelerate_loop(offloaded, plainly, optimizer, ranks):
     if optimizer == "the config's":
         config, options = {**CONFIG, "optimizer": {"type": "AdamW", "params": auto("lr weight_decay")}}, {}
     assert_close(offloaded("loop", config, ranks, resume=True, **options), plainly("loop", **options)[0])
+
+
+@on_ranks
+def test_a_script_for_deepspeed_itself(offloaded, plainly, ranks):
+    config = {"train_batch_size": 8, "gradient_clipping": 0, "zero_optimization": zero()}
+    assert_close(offloaded("native", config, ranks), plainly("native")[0])
