@@ -58,7 +58,7 @@ def _hooks(module: ModuleType) -> Iterator[None]:
             refusal = _refusing(
                 "DeepSpeed itself cannot build a model for an Engine", lambda *_, **__: is_building()
             )
-            stack.enter_context(wrapped(module.zero.Init, "__enter__", refusal))
+            stack.enter_context(wrapped(module.zero.Init, "__init__", refusal))
         yield
 
 

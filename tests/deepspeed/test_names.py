@@ -88,7 +88,7 @@ def test_without_offload_run_the_error_names_it():
 
 def test_an_installed_deepspeed_is_refused_only_paged_models(monkeypatch, request):
     Path("deepspeed.py").write_text(
-        "class zero:\n    class Init:\n        __enter__ = print\ninitialize = dict"
+        "class zero:\n    class Init:\n        pass\ninitialize = dict"
     )
     monkeypatch.syspath_prepend(Path.cwd())
     request.addfinalizer(lambda: sys.modules.pop("deepspeed"))
@@ -96,7 +96,10 @@ def test_an_installed_deepspeed_is_refused_only_paged_models(monkeypatch, reques
     model = new_model()
     assert theirs.initialize(model=model) == {"model": model}
     with pytest.raises(ConfigError, match="offload run"):
-        theirs.initialize(model=start(model).module)
+        theirs.initialize(model=(engine := start(model)).module)
+    assert theirs.zero.Init()
+    with engine.offload_engine.init(), pytest.raises(ConfigError, match="offload run"):
+        theirs.zero.Init()
 
 
 def test_zero3_attributes_do_not_keep_a_saved_weight_from_loading():
