@@ -9,8 +9,9 @@ from typing import Any
 
 import fsspec  # type: ignore[import-untyped]
 import torch
-from lightning.fabric import strategies as fabric
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.fabric.strategies.ddp import DDPStrategy as FabricDDP
+from lightning.fabric.strategies.strategy import Strategy as FabricStrategy
 from lightning.pytorch import strategies as trainer
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -30,12 +31,12 @@ def _as_the_caller_expects(name: str) -> Callable[..., Any]:
     """For a method that the Trainer and Fabric call with different arguments."""
 
     def method(self: "OffloadStrategy", *args: Any, **kwargs: Any) -> Any:
-        return getattr(fabric.Strategy if self._is_fabric else trainer.Strategy, name)(self, *args, **kwargs)
+        return getattr(FabricStrategy if self._is_fabric else trainer.Strategy, name)(self, *args, **kwargs)
 
     return method
 
 
-class OffloadStrategy(fabric.DDPStrategy, trainer.ParallelStrategy):  # type: ignore[misc]
+class OffloadStrategy(FabricDDP, trainer.ParallelStrategy):  # type: ignore[misc]
     """Pages the model, its gradients and its optimizer's state, and partitions them if there are several devices.
 
     The arguments are those of `offload_core.Engine`. The default `accelerator` is Lightning's.
@@ -56,7 +57,7 @@ class OffloadStrategy(fabric.DDPStrategy, trainer.ParallelStrategy):  # type: ig
                 f"OffloadStrategy takes the arguments of offload_core.Engine: {error}."
             ) from error
         trainer.ParallelStrategy.__init__(self)
-        fabric.DDPStrategy.__init__(self)
+        FabricDDP.__init__(self)
         self._backward_sync_control = self  # type: ignore[assignment]
         self._engine: Engine | None = None
 
@@ -99,14 +100,18 @@ class OffloadStrategy(fabric.DDPStrategy, trainer.ParallelStrategy):  # type: ig
     def _is_fabric(self) -> bool:
         return self._precision is not None
 
+    @property
+    def _any_precision(self) -> Any:
+        return self.precision if self._is_fabric else self.precision_plugin
+
     def _configure_launcher(self) -> None:
         if self.num_nodes * self.num_processes > 1:
-            (fabric if self._is_fabric else trainer).DDPStrategy._configure_launcher(self)  # type: ignore[arg-type]
+            (FabricDDP if self._is_fabric else trainer.DDPStrategy)._configure_launcher(self)  # type: ignore[arg-type]
 
     def setup_environment(self) -> None:
         if self._engine is not None:
             return
-        fabric.Strategy.setup_environment(self)
+        FabricStrategy.setup_environment(self)
         named = self._options.get("accelerator") or os.environ.get("OFFLOAD_ACCELERATOR")
         accelerator = resolve_accelerator(named or self.root_device.type)
         if self.is_distributed:
@@ -115,9 +120,9 @@ class OffloadStrategy(fabric.DDPStrategy, trainer.ParallelStrategy):  # type: ig
         self._engine = Engine(
             **{"distributed": self.is_distributed, **self._options, "accelerator": accelerator}
         )
-        precision = self.precision if self._is_fabric else self.precision_plugin
-        if hasattr(precision, "device"):  # for autocast, on a device that Lightning does not know
-            precision.device = self._engine.device.type
+        if self.root_device.type != super().root_device.type:  # a backend that Lightning does not know
+            vars(self.accelerator)["setup_device"] = lambda _: None
+            vars(self._any_precision)["device"] = self.root_device.type  # for autocast
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -156,7 +161,7 @@ class OffloadStrategy(fabric.DDPStrategy, trainer.ParallelStrategy):  # type: ig
         is_wrapped = isinstance(module, DistributedDataParallel)
         return module.no_sync() if enabled and is_wrapped else contextlib.nullcontext()  # type: ignore[operator]
 
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         if not self._is_fabric:
             return trainer.Strategy.load_checkpoint(self, path, *args, **kwargs)
         state = args[0] if args else kwargs.get("state")
@@ -173,8 +178,7 @@ class OffloadStrategy(fabric.DDPStrategy, trainer.ParallelStrategy):  # type: ig
         assert self.accelerator is not None and self.cluster_environment is not None
         if (module := self.lightning_module) is not None:
             self.model = module if self._layer_sync is None else self._layer_sync.revert(module)
-        precision = self.precision if self._is_fabric else self.precision_plugin
-        for part in (self.cluster_environment, precision, self.accelerator, self.checkpoint_io):
+        for part in (self.cluster_environment, self._any_precision, self.accelerator, self.checkpoint_io):
             part.teardown()
 
 

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from offload_core._integrations._owners import owner_of
@@ -16,6 +18,7 @@ from offload_core._loading.optimizer import restoring
 from offload_core._loading.pickled import open_pickled
 from offload_core._loading.weights import open_weights
 from offload_core._paging.pager import Pager
+from offload_core._tensor.paged import PagedTensor
 
 _pager: ContextVar[Pager | None] = ContextVar("pager", default=None)
 
@@ -52,6 +55,31 @@ def _opening_safetensors(load_file: Function) -> Function:
     return hook
 
 
+def _finding_ties_without_addresses(load_model: Function) -> Function:
+    """safetensors asks each weight for its address, which would put the whole model on the device."""
+
+    @functools.wraps(load_model)
+    def hook(model: nn.Module, filename: Any, strict: bool = True, **kwargs: Any) -> Any:
+        if (pager := _pager.get()) is None:
+            return load_model(model, filename, strict, **kwargs)
+        weights = open_weights(pager, Path(filename))
+        absent, unexpected = model.load_state_dict(weights, strict=False)
+        memories = {name: _memory_of(tensor) for name, tensor in model.state_dict().items()}
+        loaded = {memories.get(name) for name in weights}
+        missing = [name for name in absent if memories[name] not in loaded]
+        if strict and (missing or unexpected):
+            raise RuntimeError(
+                f"{filename} does not suit the model: it lacks {missing}, and has {unexpected} too."
+            )
+        return missing, unexpected
+
+    return hook
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    return tensor._handle if isinstance(tensor, PagedTensor) else tensor.untyped_storage().data_ptr()
+
+
 def _patch(module_name: str, name: str, wrap: Any) -> ModulePatch:
     return ModulePatch(
         module_name,
@@ -62,5 +90,6 @@ def _patch(module_name: str, name: str, wrap: Any) -> ModulePatch:
 _patches = (
     _patch("torch", "load", _opening_pickled),
     _patch("safetensors.torch", "load_file", _opening_safetensors),
+    _patch("accelerate.checkpointing", "load_model", _finding_ties_without_addresses),
     _patch("peft.utils.save_and_load", "safe_load_file", _opening_safetensors),
 )

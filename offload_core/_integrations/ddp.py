@@ -27,7 +27,7 @@ class WithoutReducer(DistributedDataParallel):
 
     static_graph = find_unused_parameters = use_side_stream_for_tensor_copies = False
     require_backward_grad_sync = require_forward_param_sync = True
-    __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__  # type: ignore[assignment]
+    __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__
 
     def set_up(self, module: nn.Module, options: dict[str, Any]) -> None:
         nn.Module.__init__(self)
@@ -47,7 +47,7 @@ class WithoutReducer(DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self._synchronize()
         if self.device_ids and (inputs or kwargs):
-            (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])
+            (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])  # type: ignore[no-untyped-call]
         return self.module(*inputs, **kwargs)
 
     @contextlib.contextmanager
@@ -103,7 +103,7 @@ def _leaving_gradients_to_the_engine(init: Function) -> Function:
         _check(module, options)
         if not all(map(is_data_parallel, module.parameters())):  # such as a value head, or LoRA's
             engine.offload(module)
-        self.__class__ = _without_reducer(type(self))
+        self.__class__ = _without_reducer(self.__class__)
         self.set_up(module, options)
 
     return hook

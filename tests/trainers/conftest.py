@@ -1,0 +1,2 @@
+from tests.core.conftest import any_engine, cpu_engine, poison_free_frames, seed  # noqa: F401
+from tests.trainers.support import fresh_accelerate, pretrained  # noqa: F401
