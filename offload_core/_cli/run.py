@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from offload_core._cli import options
 from offload_core._cli.commands import app
+from offload_core._errors import ConfigError
 from offload_core._run.job import Job
 
 # With these, Python would not install the hooks.
@@ -45,13 +48,25 @@ def run(
     )
     given = {
         **vars(resources),
-        # The program may change its directory.
-        "nvme_path": [os.path.abspath(os.path.expanduser(path)) for path in nvme_path] if nvme_path else None,
+        "nvme_path": list(map(_swap_folder, nvme_path)) if nvme_path else None,
         "partition_weights": False if whole_weights else None,
     }
     job = Job({name: value for name, value in given.items() if value is not None})
     words = ["-m", *program] if is_module else ["--", _find(program[0]), *program[1:]]
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *words], job.environment())
+
+
+def _swap_folder(path: Path) -> str:
+    """Checked now, since the engine may come much later. Absolute, since the program may change its directory."""
+    folder = os.path.abspath(os.path.expanduser(path))
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot swap to {folder}: {error.strerror}. Give --nvme-path a folder that you can write to."
+        ) from error
+    return folder
 
 
 def _find(script: str) -> str:

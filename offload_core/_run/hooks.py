@@ -34,7 +34,7 @@ def install() -> None:
     for library, name in ("transformers", "modeling_utils"), ("diffusers", "models.modeling_utils"):
         _hooks.enter_context(ModulePatch(f"{library}.{name}", functools.partial(_loading_hooks, library)))
     _hooks.enter_context(
-        as_deepspeed(lambda: _placement().shared_engine(), lambda *a: _placement().count(*a))
+        as_deepspeed(lambda **k: _placement().shared_engine(**k), lambda *a: _placement().count(*a))
     )
 
 

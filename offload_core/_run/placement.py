@@ -4,6 +4,7 @@ An engine works alone, and joins no collective, until the program itself says th
 """
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -20,7 +21,9 @@ from accelerators import get_accelerator
 from offload_core import _torch_private
 from offload_core._construction import is_building
 from offload_core._engine import Engine
+from offload_core._errors import UnsupportedError
 from offload_core._folders import swap_folders
+from offload_core._integrations import ddp
 from offload_core._integrations._loads import Request, requesting
 from offload_core._integrations._patching import Function
 from offload_core._integrations.deepspeed import engine_options, zero3_config
@@ -90,7 +93,7 @@ class Placement:
         return to(module, *args, **kwargs)
 
     def move_to_type(self, to: Function, kind: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        place = next(iter([*args, *kwargs.values()]), None)
+        place: Any = next(iter([*args, *kwargs.values()]), None)
         self._page(
             module,
             torch.device(place) if isinstance(place, str | torch.device) else torch.device(kind, place),
@@ -110,18 +113,18 @@ class Placement:
     def replicate(
         self, init: Function, wrapper: nn.Module, /, module: nn.Module, *args: Any, **kwargs: Any
     ) -> None:
-        group = args[4] if len(args) > 4 else kwargs.get("process_group")
-        spans_all = has_other_ranks() and group in (None, dist.group.WORLD) and not kwargs.get("device_mesh")
-        home = self._home_of(module)
-        if not spans_all or home is None or not self._can_page(module):
+        home = self._home_of(module) if has_other_ranks() and self._can_page(module) else None
+        if home is None or not _can_share(
+            module, inspect.signature(init).bind(wrapper, module, *args, **kwargs)
+        ):
             init(wrapper, module, *args, **kwargs)
             return
         self._offload(module, self._engine(home.device, is_shared=True))
         # The new engine may have hooked this very function.
         DistributedDataParallel.__init__(wrapper, module, *args, **kwargs)  # type: ignore[arg-type]
 
-    def shared_engine(self) -> Engine:
-        return self._engine(get_accelerator().device, is_shared=has_other_ranks())
+    def shared_engine(self, *, for_now: bool = False) -> Engine:
+        return self._engine(get_accelerator().device, is_shared=has_other_ranks() and not for_now)
 
     def _page(self, module: nn.Module, device: torch.device | None) -> None:
         if device is None or not self._can_page(module):
@@ -194,6 +197,15 @@ class Placement:
         if has_other_ranks():
             report.place += f", on rank {dist.get_rank()} of {dist.get_world_size()}"
             report.is_due &= dist.get_rank() == 0
+
+
+def _can_share(module: nn.Module, call: inspect.BoundArguments) -> bool:
+    """If not, DistributedDataParallel averages the gradients itself, in plain memory."""
+    try:
+        ddp._check(module, call.arguments)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def _with_index(device: torch.device) -> torch.device:

@@ -40,7 +40,8 @@ class Report:
             os.remove(self.job.receipt)
         except OSError:
             self._say(
-                "nothing was paged: no large model was loaded with transformers or diffusers, or moved to the device."
+                "nothing was paged by this command. It pages the large models that a program loads with "
+                "transformers or diffusers, or moves to the device."
             )
 
     def _say(self, line: str) -> None:

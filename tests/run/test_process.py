@@ -36,8 +36,11 @@ def test_the_environments_own_sitecustomize_still_runs(tmp_path):
     assert "its own" in result.stdout and report_of(result).startswith("nothing")
 
 
-def test_data_loader_workers_and_exit_handlers_work():
-    expected, actual = python(PROGRAMS / "workers.py"), python(*RUN, PROGRAMS / "workers.py")
+def test_a_launched_script_is_paged_and_its_workers_and_exit_handlers_work(tmp_path):
+    write("launch.py", "import subprocess, sys; subprocess.run([sys.executable, sys.argv[1]], check=True)")
+    expected = python(PROGRAMS / "workers.py")
+    actual = python(*RUN, "launch.py", PROGRAMS / "workers.py", TMPDIR=str(tmp_path))
+    assert not list(tmp_path.glob("offload-run-*"))
     assert actual.stdout == expected.stdout and len(actual.stdout.split()) == 7
     assert report_of(actual).startswith("paged 64.0 KiB of weights (Linear)")
 
@@ -53,3 +56,7 @@ def test_data_loader_workers_and_exit_handlers_work():
 )
 def test_a_mistake_is_named_before_anything_runs(words, complaint):
     python("-m", "offload_core", "run", *words).assert_one_message(complaint, status=2)
+
+
+def test_a_swap_folder_that_cannot_be_made_is_named_before_anything_runs():
+    python(*RUN, "--nvme-path", write("file", ""), "-m", "this").assert_one_message("Cannot swap to .*file")

@@ -1,6 +1,6 @@
 """The tools that people train with, unchanged, give the losses that they give without `offload run`.
 
-Each takes several interpreters, so most run only if OFFLOAD_TEST_TOOLS is set. LLaMA-Factory needs other versions of
+Each takes several interpreters, so they run only if OFFLOAD_TEST_TOOLS is set. LLaMA-Factory needs other versions of
 the libraries: OFFLOAD_TEST_LLAMA_FACTORY names the Python of an environment that has it, and offload-core.
 """
 
@@ -32,13 +32,14 @@ def assert_same_losses():
     assert actual == pytest.approx(expected, rel=1e-5) and len(set(expected)) == 4
 
 
+@slow
 @pytest.mark.parametrize(
     ("command", "launcher"),
     [
         ("dpo", []),
-        pytest.param("sft", [], marks=slow),
-        pytest.param("sft", ["--num_processes", "1"], marks=slow),  # through accelerate
-        pytest.param("dpo", ["--nproc_per_node", "2", "--standalone"], marks=slow),
+        ("sft", []),
+        ("sft", ["--num_processes", "1"]),  # through accelerate
+        ("dpo", ["--nproc_per_node", "2", "--standalone"]),
     ],
     ids=str,
 )
@@ -77,8 +78,8 @@ def test_llama_factory(llama, kind):
     }
     settings |= {"stage": "sft", "do_train": True, "finetuning_type": kind, "use_cpu": True, **STEPS}
     for run, words in ("plain", ["-m", "llamafactory.cli"]), ("paged", [*RUN, "llamafactory-cli"]):
-        write("run.json", json.dumps({**settings, "output_dir": run}))
-        result = python(*words, "train", "run.json", executable=LLAMA_FACTORY or sys.executable)
+        write("run.yaml", json.dumps({**settings, "output_dir": run}))
+        result = python(*words, "train", "run.yaml", executable=LLAMA_FACTORY or sys.executable)
         assert result.status == 0, result.stderr
     assert "(LlamaForCausalLM)" in report_of(result)
     assert_same_losses()

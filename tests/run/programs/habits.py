@@ -42,7 +42,13 @@ def tune(model, loss_of=language_loss):
 def loaded_and_moved(folder, device):
     model = load(folder)
     assert model.device.type == "cpu"
-    return tune(model.to(device)), [model]
+    weight = model.to(device).lm_head.weight
+    assert not is_paged(weight) or weight._handle.pager.untouched_origin(weight._handle), "it has been copied"
+    numbers = tune(model)
+    language_loss(model, 0).backward()
+    torch.optim.AdamW(model.parameters()).step()
+    assert not is_paged(weight) or weight._handle.pending, "its update has not been put off"
+    return numbers, [model]
 
 
 @case

@@ -34,6 +34,10 @@ def train(model, steps, by_hand=False):
     return losses
 
 
+def train_wrapped(model, steps, **options):
+    return train(nn.parallel.DistributedDataParallel(model, **options), steps)
+
+
 together = load()
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -43,8 +47,10 @@ if rank == 0:
     numbers.append(loss_of(load()).item())
 dist.barrier()
 numbers += train(load(), steps=2, by_hand=True)
+alone = [dist.new_group([number]) for number in range(2)][rank]
+numbers += train_wrapped(load(), steps=2, process_group=alone)
 numbers += with_a_trainer(sys.argv[1])
-numbers += train(nn.parallel.DistributedDataParallel(together), steps=3)
+numbers += train_wrapped(together, steps=3)
 if rank == 0:
     numbers.append(loss_of(together).item())
 dist.barrier()

@@ -3,13 +3,17 @@ import atexit
 import torch
 from torch import nn
 
+method = None
+
 
 class Squares(torch.utils.data.Dataset):
     def __len__(self):
         return 2
 
     def __getitem__(self, index):
-        encoder = nn.Linear(128, 128).to("cpu")  # a worker's own
+        encoder = nn.Linear(128, 128)
+        if method == "fork":
+            assert type(encoder.to("cpu").weight) is nn.Parameter
         return encoder(torch.full((128,), index**2.0)).detach()
 
 
