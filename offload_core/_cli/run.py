@@ -25,13 +25,13 @@ _ISOLATING_FLAGS = ("-E", "-I", "-S")
     context_settings={"allow_interspersed_args": False},
 )
 def run(
-    program: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SCRIPT [ARGS]...",
-            help="A Python file, or an installed Python command such as trl. All that follows is its own.",
-        ),
+    script: Annotated[
+        str,
+        typer.Argument(metavar="SCRIPT", help="A Python file, or an installed Python command such as trl."),
     ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="ARGS", help="All that follows SCRIPT is its own.")
+    ] = None,
     is_module: Annotated[
         bool, typer.Option("-m", metavar=options.NO_VALUE, help="SCRIPT is a module, as with `python -m`.")
     ] = False,
@@ -52,7 +52,7 @@ def run(
         "partition_weights": False if whole_weights else None,
     }
     job = Job({name: value for name, value in given.items() if value is not None})
-    words = ["-m", *program] if is_module else ["--", _find(program[0]), *program[1:]]
+    words = [*(["-m", script] if is_module else ["--", _find(script)]), *(arguments or ())]
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *words], job.environment())
 
 
