@@ -121,6 +121,12 @@ class PagedTensor(torch.Tensor):
     def tolist(self) -> Any:
         return plain_copy(self, torch.device("cpu")).tolist()
 
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # accelerate moves models to cpu:0, which torch takes for another device. The copies would be whole.
+        if self._is_param and args and isinstance(args[0], torch.device) and args[0].type == "cpu":
+            args = ("cpu", *args[1:])
+        return super().to(*args, **kwargs)
+
     def apply_(self, function: Callable[..., Any]) -> torch.Tensor:
         return self.copy_(plain_copy(self).apply_(function))
 

@@ -1,5 +1,6 @@
 """A hand-written DistributedDataParallel over an engine's model."""
 
+import contextlib
 import copy
 
 import pytest
@@ -83,3 +84,16 @@ def test_what_needs_a_reducer_is_refused(rank):
             for module in (mlp(), other.offload(mlp())):
                 assert type(DistributedDataParallel(module)) is DistributedDataParallel
     assert DistributedDataParallel.__init__ is init
+
+
+@on_ranks(2)
+def test_no_sync_sends_no_gradients(rank):
+    with rank.engine("16MiB", partition_weights=False) as engine:
+        wrapper, sent = DistributedDataParallel(engine.offload(mlp())), []
+        for context in (wrapper.no_sync, contextlib.nullcontext):
+            before = engine.stats().bytes_sent
+            with context():
+                wrapper(torch.randn(8, 128)).sum().backward()
+            sent.append(engine.stats().bytes_sent - before)
+        half = sum(weight.nbytes for weight in wrapper.parameters()) / 2
+        assert sent[0] < half / 10 and sent[1] > 0.9 * half
