@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import multiprocessing
 import os
 import threading
@@ -146,6 +147,16 @@ def test_one_group_serves_host_and_device(sim, rank):
     assert dist.group.WORLD._get_sequence_number_for_group() == 1
 
 
+@ranks(2)
+def test_the_default_group_can_be_started_again_on_the_same_store(sim, rank):
+    store = dist.FileStore("shared", 2)
+    for count in (1, 2):
+        dist.destroy_process_group()
+        dist.init_process_group("sim", store=store, rank=rank, world_size=2)
+        dist.all_reduce(total := ones(1) * count)
+        assert total.item() == 2 * count
+
+
 @ranks(2, "gloo")
 def test_a_launch_does_not_wait_for_the_peer(sim, rank):
     group, total = dist.new_group(backend="sim"), ones(4)
@@ -227,12 +238,15 @@ def test_a_collective_races_with_an_upload_that_compute_has_not_waited_for(alone
 
 def test_operands_live_until_the_wait(alone):
     output = ones(256)
+    gc.collect()
     before = alone.allocated_bytes()
     work = dist.all_gather_into_tensor(output, ones(256) * 3, async_op=True)
     assert alone.allocated_bytes() == before + 1024
     work.wait()
     assert alone.allocated_bytes() == before
     assert output.tolist() == [3] * 256
+    del work, output
+    assert alone.allocated_bytes() == before - 1024
 
 
 @ranks(3)

@@ -162,6 +162,7 @@ void bind_process_group(pybind11::module_& module) {
     module.def("new_backend", [](int rank, int size, py::object group) -> c10::intrusive_ptr<c10d::Backend> {
         return c10::make_intrusive<Backend>(rank, size, std::move(group));
     });
+    module.def("never_block", [] { Timeline::never_blocks = true; });
     module.def("host_view", &host_view);
     module.def("launch_collective", [](Stream& stream, const Tensors& reads, const Tensors& writes,
                                        const std::string& op, std::size_t nbytes) {

@@ -259,7 +259,7 @@ void Timeline::synchronize(const Event& event) {
 }
 
 void Timeline::synchronize_device() {
-    while (finished_ < launched_) block_until_finished(launched_);
+    block_until_finished(launched_);
     std::lock_guard lock(mutex_);
     ++host_waits_;
     Trace::instance().add({"synchronize device", "device"});
@@ -312,7 +312,7 @@ void Timeline::put_behind(StreamId stream, Tick collective) {
 }
 
 void Timeline::block_until_finished(Tick collective) {
-    if (collective <= finished_) return;
+    if (collective <= finished_ || never_blocks) return;
     // A Python thread finishes them.
     std::optional<pybind11::gil_scoped_release> release;
     if (PyGILState_Check()) release.emplace();

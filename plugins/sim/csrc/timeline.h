@@ -101,6 +101,8 @@ class Timeline {
 
     // torch's streams all count as the compute stream, except in which collective they are behind.
     static inline thread_local StreamId torch_stream = 0;
+    // For the threads that finish collectives: the garbage collector may run anyone's finalizer on them.
+    static inline thread_local bool never_blocks = false;
     Event launch_collective(Stream& stream, const std::vector<Range>& reads, const std::vector<Range>& writes,
                             const std::string& op, std::size_t nbytes);
     void finish_collective(Tick collective);

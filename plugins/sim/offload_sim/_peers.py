@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from offload_sim import _native
+
 _PROBE_SECONDS = 0.2
 
 
@@ -34,12 +36,12 @@ class Header:
     description: str
 
 
-class MismatchError(RuntimeError):
-    """Neither this rank's group nor the one that the peer used can go on."""
+class ClosedError(RuntimeError):
+    """These groups cannot go on. A rank that meets this error closes them all, and so passes it on."""
 
-    def __init__(self, reason: str, their_group_key: str) -> None:
+    def __init__(self, reason: str, *group_keys: str) -> None:
         super().__init__(reason)
-        self.their_group_key = their_group_key
+        self.group_keys = group_keys
 
 
 class _Probe(NamedTuple):
@@ -47,7 +49,7 @@ class _Probe(NamedTuple):
 
     origin: Header
     awaited: Header
-    path: dict[str, str]
+    path: dict[str, tuple[str, Header]]  # by address: who waits, and in what
 
 
 class Mirror:
@@ -62,7 +64,7 @@ class Mirror:
     def check_open(self, group_key: str) -> None:
         pass
 
-    def close(self, group_key: str, reason: str) -> None:
+    def close(self, reason: str, *group_keys: str) -> None:
         pass
 
 
@@ -79,8 +81,8 @@ class Peers:
         self._probes: collections.deque[_Probe] = collections.deque(maxlen=64)
         self._sent: dict[str, int] = {}
         self._dead: set[str] = set()
-        # Why a process closed a group, by its address and the group's key.
-        self._closed: dict[tuple[str, str], str] = {}
+        # Why a process closed a group, as the arguments of a ClosedError, by its address and the group's key.
+        self._closed: dict[tuple[str, str], tuple[str, ...]] = {}
         threading.Thread(target=self._accept, name="sim listener", daemon=True).start()
         os.register_at_fork(after_in_child=self._disown)
 
@@ -155,35 +157,38 @@ class Peers:
                 f"the ranks' collectives {fault}: {me} launched {header.description}, "
                 f"but {peer} launched {theirs.description}"
             )
-            raise MismatchError(reason, theirs.group_key)
+            raise ClosedError(reason, header.group_key, theirs.group_key)
         if address in self._dead:
             raise RuntimeError(f"{peer} exited without launching {header.description}")
         return None
 
     def _pass_on(self, probe: _Probe, header: Header, me: str, missing: list[str]) -> None:
         if self.address not in probe.path:
-            path = {**probe.path, self.address: f"{me} waits in {header.description}"}
+            path = {**probe.path, self.address: (me, header)}
             for address in missing:
                 self._send(address, "probe", _Probe(probe.origin, header, path))
         elif next(iter(probe.path)) == self.address and probe.origin == header:
-            raise RuntimeError(
-                f"the ranks' collectives are in different orders: {'; '.join(probe.path.values())}"
-            )
+            waits = "; ".join(f"{who} waits in {what.description}" for who, what in probe.path.values())
+            keys = [what.group_key for _, what in probe.path.values()]
+            raise ClosedError(f"the ranks' collectives are in different orders: {waits}", *keys)
 
     def check_open(self, group_key: str, *elsewhere: str) -> None:
         for address in (self.address, *elsewhere):
-            if reason := self._closed.get((address, group_key)):
-                raise RuntimeError(reason)
+            if why := self._closed.get((address, group_key)):
+                raise ClosedError(*why)
 
-    def close(self, group_key: str, reason: str) -> None:
-        """Fail whatever needs this process in that group, here and on the other ranks."""
+    def close(self, reason: str, *group_keys: str) -> None:
+        """Fail whatever needs this process in those groups, here and on the other ranks."""
+        if not all((self.address, key) in self._closed for key in group_keys):
+            self._note_closed(self.address, reason, *group_keys)
+            for address in list(self._links):
+                self._send(address, "closed", (reason, *group_keys))
+
+    def _note_closed(self, address: str, reason: str, *group_keys: str) -> None:
         with self._changed:
-            if (self.address, group_key) in self._closed:
-                return
-            self._closed[self.address, group_key] = reason
+            for key in group_keys:
+                self._closed.setdefault((address, key), (reason, *group_keys))
             self._changed.notify_all()
-        for address in list(self._links):
-            self._send(address, "closed", (group_key, reason))
 
     def _send(self, address: str, kind: str, body: Any) -> None:
         if address != self.address:
@@ -205,6 +210,7 @@ class Peers:
         threading.Thread(target=self._read, args=(address, link), name="sim reader", daemon=True).start()
 
     def _read(self, address: str, link: connection.Connection) -> None:
+        _native.never_block()
         while address not in self._dead:
             try:
                 kind, body = link.recv()
@@ -216,7 +222,7 @@ class Peers:
                 elif kind == "probe":
                     self._probes.append(body)
                 elif kind == "closed":
-                    self._closed[address, body[0]] = body[1]
+                    self._note_closed(address, *body)
                 else:
                     self._dead.add(address)
                 self._changed.notify_all()

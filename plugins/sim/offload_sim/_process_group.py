@@ -16,7 +16,7 @@ from torch import Tensor
 
 from offload_sim import _native
 from offload_sim._collectives import Call
-from offload_sim._peers import Header, Mirror, MismatchError, Peers
+from offload_sim._peers import ClosedError, Header, Mirror, Peers
 
 _SHUTDOWN_SECONDS = 2
 _HOLLOW_ELEMENTS = 1 << 10  # as in csrc/hollow.cpp
@@ -47,6 +47,7 @@ class _Process:
         threading.Thread(target=self._run, name="sim collectives", daemon=True).start()
 
     def _run(self) -> None:
+        _native.never_block()
         with torch.inference_mode():
             while True:
                 self.jobs.get()()
@@ -57,33 +58,40 @@ os.register_at_fork(after_in_child=_process.cache_clear)
 
 
 @dataclasses.dataclass
-class _Work:
-    group: _Group
+class _Progress:
+    """It holds no operand, so that the running thread has no say in when device memory is freed."""
+
     event: _native.Event
-    outputs: list[Tensor]
-    blocks_host: bool
     finished: threading.Event = dataclasses.field(default_factory=threading.Event)
     error: str | None = None
-
-    def is_completed(self) -> bool:
-        return self.finished.is_set() and self.wait(datetime.timedelta())
-
-    def wait(self, timeout: datetime.timedelta) -> bool:
-        # From here on, another thread that waits for this one's stream is stuck too, as on a GPU.
-        _native.put_compute_behind(self.event)
-        if not self.finished.wait(timeout.total_seconds() or None):
-            raise RuntimeError(f"sim: a collective did not finish within {timeout}")
-        _native.compute_stream().wait(self.event)
-        self.group.release(self)
-        if self.error:
-            raise RuntimeError(f"sim: {self.error}")
-        if self.blocks_host or timeout:
-            _native.compute_stream().record().synchronize()
-        return True
 
     def finish(self) -> None:
         _native.finish_collective(self.event)
         self.finished.set()
+
+
+@dataclasses.dataclass
+class _Work:
+    group: _Group
+    progress: _Progress
+    outputs: list[Tensor]
+    blocks_host: bool
+
+    def is_completed(self) -> bool:
+        return self.progress.finished.is_set() and self.wait(datetime.timedelta())
+
+    def wait(self, timeout: datetime.timedelta) -> bool:
+        # From here on, another thread that waits for this one's stream is stuck too, as on a GPU.
+        _native.put_compute_behind(self.progress.event)
+        if not self.progress.finished.wait(timeout.total_seconds() or None):
+            raise RuntimeError(f"sim: a collective did not finish within {timeout}")
+        _native.compute_stream().wait(self.progress.event)
+        self.group.release(self.progress)
+        if self.progress.error:
+            raise RuntimeError(f"sim: {self.progress.error}")
+        if self.blocks_host or timeout:
+            _native.compute_stream().record().synchronize()
+        return True
 
     def result(self) -> list[Tensor]:
         return self.outputs
@@ -100,7 +108,7 @@ class _Group:
         self._stream = _native.new_stream()
         self._count = 0
         # NCCL too keeps the operands alive until their collective is waited for.
-        self._unwaited: list[tuple[_Work, Call]] = []
+        self._unwaited: list[tuple[_Progress, Call]] = []
 
     def sequence_number(self) -> int:
         return self._count
@@ -120,42 +128,41 @@ class _Group:
             self._count += 1
             description = f"{call.signature()} as number {self._count} of group {self._name}"
             header = Header(self._members.key, self._count, description)
-            work = _Work(self, event, outputs, blocks_host=op == "barrier")
+            progress = _Progress(event)
             self._unwaited = [each for each in self._unwaited if not each[0].event.done()]
-            self._unwaited.append((work, call))
+            self._unwaited.append((progress, call))
             launched.append(Collective(op, call.nbytes(), threading.current_thread(), self._name))
             if not is_hollow:
-                self._process.jobs.put(functools.partial(self._run, work, header, on_host))
+                self._process.jobs.put(functools.partial(self._run, progress, header, on_host))
             elif all(tensor.numel() <= _HOLLOW_ELEMENTS for tensor in (*outputs, *inputs)):
-                self._run(work, header, on_host)
+                self._run(progress, header, on_host)
             else:
-                work.finish()
-        return work
+                progress.finish()
+        return _Work(self, progress, outputs, blocks_host=op == "barrier")
 
-    def _run(self, work: _Work, header: Header, call: Call) -> None:
+    def _run(self, progress: _Progress, header: Header, call: Call) -> None:
         try:
             call.complete(self._peers.exchange(self._members, header, call.contribution(), self._timeout))
         except Exception as error:
-            work.error = str(error)
-            self._peers.close(self._members.key, work.error)
-            if isinstance(error, MismatchError):
-                self._peers.close(error.their_group_key, work.error)
-        work.finish()
+            progress.error = str(error)
+            keys = error.group_keys if isinstance(error, ClosedError) else [self._members.key]
+            self._peers.close(progress.error, *keys)
+        progress.finish()
 
-    def release(self, waited: _Work) -> None:
+    def release(self, waited: _Progress) -> None:
         """Compute now follows that collective, and with it all earlier ones of this group."""
         with self._process.launching:
-            for index, (work, _) in enumerate(self._unwaited):
-                if work is waited:
+            for index, (progress, _) in enumerate(self._unwaited):
+                if progress is waited:
                     del self._unwaited[: index + 1]
                     return
 
     def shutdown(self) -> None:
         """NCCL would wait for ever for what is in flight."""
-        for work, _ in self._unwaited[-1:]:
-            work.finished.wait(_SHUTDOWN_SECONDS)
+        for progress, _ in self._unwaited[-1:]:
+            progress.finished.wait(_SHUTDOWN_SECONDS)
         self.abort()
 
     def abort(self) -> None:
         rank = self._members.ranks[self._rank]
-        self._peers.close(self._members.key, f"rank {rank} destroyed group {self._name}")
+        self._peers.close(f"rank {rank} destroyed group {self._name}", self._members.key)
