@@ -85,10 +85,11 @@ def test_the_embeddings_and_chat_template_of_an_adapter_stay_with_it(offload, ll
         ("llama", {"use_rslora": True, "rank_pattern": {"up_proj": 64}}),
         ("gpt2", {}),
         ("gpt2", {"target_modules": ["lm_head"]}),
+        ("gpt2", {"modules_to_save": ["lm_head"]}),
         ("gpt2", {"target_modules": ["wte", "c_fc"]}),
         ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
     ],
-    ids=["llama", "transposed", "tied head", "tied embedding", "experts"],
+    ids=["llama", "transposed", "tied head", "own head", "tied embedding", "experts"],
 )
 @pytest.mark.parametrize("accelerator", ["cpu", "sim"])
 def test_a_merged_model_computes_what_the_adapter_does(
@@ -115,6 +116,7 @@ def test_a_merged_model_computes_what_the_adapter_does(
         accelerators.set_accelerator(None)
     assert (result.status, result.stderr) == (0, "")
     torch.testing.assert_close(logits(load("out")), logits(plain), rtol=0, atol=2e-5)
+    assert load("out").config.tie_word_embeddings == (family == "gpt2" and not options)
     torch.testing.assert_close(weights(base), before, rtol=0, atol=0)
     assert transformers.AutoTokenizer.from_pretrained("out").eos_token == "<end>"
 
