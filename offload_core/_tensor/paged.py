@@ -102,8 +102,9 @@ class PagedTensor(torch.Tensor):
 
     @untraced
     def data_ptr(self) -> int:
-        storage = _real_storage(self)
-        self._handle.pager.hold_for_address(self._handle, for_long=not is_asked_by_saver())
+        is_saving = is_asked_by_saver()  # it only compares the address, so the device need not have the bytes
+        storage = _host_storage(self) if is_saving else _real_storage(self)
+        self._handle.pager.hold_for_address(self._handle, for_long=not is_saving)
         return storage.data_ptr() + first_byte(self)
 
     @untraced

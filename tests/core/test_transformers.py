@@ -81,6 +81,15 @@ def test_save_pretrained_writes_what_plain_transformers_would(any_engine, tmp_pa
     ).read_bytes()
 
 
+def test_saving_a_tied_table_does_not_bring_it_to_the_device(cpu_engine, tmp_path):
+    engine = cpu_engine(accelerator="sim", device_memory="64KiB")
+    model = engine.offload(build("gpt2"))
+    engine.release()
+    uploaded = engine.stats().bytes_uploaded
+    model.save_pretrained(tmp_path)
+    assert engine.stats().bytes_uploaded == uploaded
+
+
 @pytest.mark.parametrize("min_paged_bytes", [0, "8KiB"])
 def test_lora_trains_saves_and_merges(cpu_engine, tmp_path, min_paged_bytes):
     build("llama").save_pretrained(tmp_path / "base")
