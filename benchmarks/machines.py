@@ -23,6 +23,15 @@ class Machine:
     start_seconds: float = 2e-6  # on the device, of each kernel and copy
     queue_length: int = 1024  # kernels and copies of one stream, beyond which a launch blocks
 
+    # With several GPUs. A rate between GPUs is that of the whole ring, which NCCL's tests call bus bandwidth.
+    gpus: int = 1
+    gpus_per_host: int = 8
+    nvlink_rate: float = 360e9
+    network_rate: float = 200e9  # of a host, each way
+    hop_seconds: float = 5e-6
+    # If given, all that the engine copies comes from a drive or goes to it, and the two directions take turns.
+    drive_rates: tuple[float, float] | None = None  # read, write
+
     # What the launching thread spends.
     call_seconds: float = 0.75e-6  # a Python function or builtin
     op_seconds: float = 3e-6  # an op that launches nothing: an allocation, a view, or one on the host
@@ -32,6 +41,7 @@ class Machine:
     record_seconds: float = 5e-6
     wait_seconds: float = 1e-6
     current_stream_seconds: float = 5e-6
+    round_trip_seconds: float = 0.5e-3  # before each collective, for every doubling of the GPUs
 
 
 MACHINES = {

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 KERNELS = ("kernel", "product", "fp32 product", "attention")
 COPIES = ("upload", "download")
+_OWN_LANES = (*COPIES, "collective")
 HOST_WAITS = ("synchronize event", "synchronize stream", "synchronize device")
 _OPPOSITE = {"upload": "download", "download": "upload"}
 
 
 class Span(NamedTuple):
-    """The lanes are compute, upload, download; stall, of the compute stream; host wait; and phase."""
+    """The lanes are compute, upload, download, collective; stall, of the compute stream; host wait; and phase."""
 
     lane: str
     name: str
@@ -50,7 +51,7 @@ def replay(commands, machine):
         launch_seconds += spent
         if command.kind in HOST_WAITS:
             now = device.wait_on_host(command, now)
-        elif command.kind in (*KERNELS, *COPIES, "record", "wait", "mark"):
+        elif command.kind in (*KERNELS, *_OWN_LANES, "record", "wait", "mark"):
             now = device.enqueue(command, now)
     now = device.finish(now)
     waits = Counter(command.name for command in commands if command.kind in HOST_WAITS)
@@ -65,6 +66,8 @@ def _host_seconds(command, machine):
             return machine.product_launch_seconds
         case "upload" | "download":
             return machine.stream_copy_seconds if command.name == "Stream.copy" else machine.launch_seconds
+        case "collective":
+            return machine.launch_seconds + machine.round_trip_seconds * math.log2(machine.gpus)
         case "host op":
             return machine.op_seconds + command.nbytes / machine.host_memory_rate
         case "pin":
@@ -83,12 +86,24 @@ def _host_seconds(command, machine):
 
 
 def _seconds_alone(command, machine):
+    if command.kind == "collective":
+        return machine.start_seconds + _ring_seconds(command, machine)
     if command.kind in COPIES:
         rate = machine.unpinned_rate if command.name == "unpinned" else machine.one_way_rate
+        if machine.drive_rates and command.name == "Stream.copy":
+            rate = machine.drive_rates[command.kind == "download"]
         return machine.start_seconds + command.nbytes / rate
     rates = {"fp32 product": machine.fp32_product_rate, "attention": machine.attention_rate}
     arithmetic = command.flops / rates.get(command.kind, machine.product_rate)
     return machine.start_seconds + max(arithmetic, command.nbytes / machine.device_memory_rate)
+
+
+def _ring_seconds(command, machine):
+    rate = machine.nvlink_rate
+    if machine.gpus > machine.gpus_per_host:
+        rate = min(rate, machine.network_rate)
+    hops = (machine.gpus - 1) * (2 if command.name == "all_reduce" else 1)
+    return hops * (machine.hop_seconds + command.nbytes / machine.gpus / rate)
 
 
 @dataclasses.dataclass
@@ -161,7 +176,7 @@ class _Device:
             elif command.kind == "mark":
                 self._marks.append((command.name, self._now))
         else:
-            stream.lane = command.kind if command.kind in COPIES else "compute"
+            stream.lane = command.kind if command.kind in _OWN_LANES else "compute"
             stream.started, stream.left = self._now, _seconds_alone(command, self._machine)
         return True
 
@@ -170,7 +185,9 @@ class _Device:
         streams = self._streams.values()
         running = [stream for stream in streams if stream.left is not None]
         lanes = [stream.lane for stream in running]
-        duplex = self._machine.both_ways_rate / self._machine.one_way_rate
+        duplex = (
+            0.5 if self._machine.drive_rates else self._machine.both_ways_rate / self._machine.one_way_rate
+        )
         speeds = [(duplex if _OPPOSITE.get(lane) in lanes else 1.0) / lanes.count(lane) for lane in lanes]
         ends = [self._now + stream.left / speed for stream, speed in zip(running, speeds, strict=True)]
         issues = [stream.queue[0][1] for stream in streams if stream.queue and stream.queue[0][1] > self._now]

@@ -160,7 +160,8 @@ def print_stalls(system, step):
         busy = (f"{lane} {step.busy_seconds(lane, phase.start, phase.stop):.3f}" for lane in _LANES)
         stalls = (
             f"{cause} {step.busy_seconds('stall', phase.start, phase.stop, cause):.3f}"
-            for cause in ("upload", "download", "host")
+            for cause in ("upload", "download", "collective", "host")
+            if cause != "collective" or step.nbytes(cause)
         )
         print(
             f"      {phase.name:<10}{phase.stop - phase.start:.3f}  busy: {', '.join(busy)}  "
@@ -169,7 +170,7 @@ def print_stalls(system, step):
 
 
 def write_timeline(path, step):
-    lanes = ("phase", "compute", "stall", "upload", "download", "host wait")
+    lanes = ("phase", "compute", "stall", "upload", "download", "collective", "host wait")
     events = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": index, "args": {"name": f"{lane} (modelled)"}}
         for index, lane in enumerate(lanes)

@@ -76,6 +76,27 @@ def test_step_time(commands, seconds):
     assert replay(commands, MACHINE).seconds == pytest.approx(seconds)
 
 
+@pytest.mark.parametrize(
+    ("gpus", "op", "seconds"),
+    [
+        (4, "all_gather_into_tensor", 2 + 3 * (1 + 4)),
+        (4, "all_reduce", 2 + 6 * (1 + 4)),
+        (16, "broadcast", 4 + 15 * (1 + 2)),
+    ],
+)
+def test_a_collective_takes_a_round_trip_and_then_goes_round_the_ring_beside_compute(gpus, op, seconds):
+    rates = {"nvlink_rate": 2, "network_rate": 1, "hop_seconds": 1, "round_trip_seconds": 1}
+    commands = [kernel(5), Command("collective", op, stream=3, nbytes=32), *after(3, 0), kernel(1)]
+    step = replay(commands, dataclasses.replace(MACHINE, gpus=gpus, **rates))
+    assert step.seconds == pytest.approx(seconds + 1)
+    assert step.busy_seconds("stall", name="collective") == pytest.approx(seconds - 5)
+
+
+def test_a_drive_reads_and_writes_in_turn():
+    step = replay([upload(8), download(3)], dataclasses.replace(MACHINE, drive_rates=(2, 1)))
+    assert step.seconds == pytest.approx(4 + 3)
+
+
 def test_a_full_queue_blocks_the_host():
     step = replay([*[kernel(1)] * 5, host_op(10)], dataclasses.replace(MACHINE, queue_length=2))
     assert (step.seconds, step.launch_seconds, step.busy_seconds("host wait")) == (13, 10, 3)
