@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import offload_core
+from accelerators import resolve_accelerator
 from tests.core.models import build
 from tests.core.support import assert_same, plain
 from tests.ranks.launch import launch
@@ -134,7 +135,7 @@ def test_ranks_load_the_best_model(tmp_path, pretrained):
 def accelerate_loop(model, folder, precision, optimizer_class=torch.optim.AdamW):
     """Trains, saves, trains on, goes back, saves over the files that it has read, and trains again."""
     forget_accelerate()
-    scaling = accelerate.GradScalerKwargs(init_scale=2.0**19)  # so that some steps overflow
+    scaling = accelerate.GradScalerKwargs(init_scale=2.0**10)
     accelerator = accelerate.Accelerator(
         cpu=quiet()["use_cpu"],
         mixed_precision=precision,
@@ -146,11 +147,12 @@ def accelerate_loop(model, folder, precision, optimizer_class=torch.optim.AdamW)
     model, optimizer = accelerator.prepare(model, optimizer_class(model.parameters(), eps=1e-5))
     own_rows = TOKENS.view(8, 6, -1)[:, accelerator.process_index :: accelerator.num_processes]
 
-    def advance():
+    def advance(overflows=False):
         skips = []
         for tokens in own_rows[:4].to(accelerator.device):
             with accelerator.accumulate(model):
-                accelerator.backward(model(tokens, labels=tokens).loss)
+                is_huge = overflows and not skips and accelerator.is_last_process
+                accelerator.backward(model(tokens, labels=tokens).loss * (1e9 if is_huge else 1))
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(model.parameters(), 0.5)
                 optimizer.step()
@@ -158,7 +160,7 @@ def accelerate_loop(model, folder, precision, optimizer_class=torch.optim.AdamW)
             skips.append(optimizer.step_was_skipped)
         return skips, plain(accelerator.get_state_dict(model))
 
-    first = advance()
+    first = advance(overflows=accelerator.scaler is not None)
     accelerator.save_state(folder)
     second = advance()
     accelerator.wait_for_everyone()
@@ -205,11 +207,9 @@ def test_accelerate_on_ranks(tmp_path, pretrained, accelerator, precision, optim
         2, tmp_path, accelerate_on_a_rank, pretrained=pretrained, accelerator=accelerator, **options
     )
     assert_same(first, second)
-    if precision == "fp16":
-        assert any(first[0][0]) and not all(first[1][0])
-        assert all(weight.isfinite().all() for weight in first[1][1].values())
-    else:
-        assert_same(first, accelerate_loop(load_plain(pretrained), tmp_path / "plain", **options), tolerance)
+    assert any(first[0][0]) == (precision == "fp16")
+    compute_on(resolve_accelerator(accelerator).device)
+    assert_same(first, accelerate_loop(load_plain(pretrained), tmp_path / "plain", **options), tolerance)
 
 
 def test_the_trainer_keeps_to_one_of_several_gpus(cpu_engine, tmp_path, caplog):
