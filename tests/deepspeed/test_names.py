@@ -87,9 +87,7 @@ def test_without_offload_run_the_error_names_it():
 
 
 def test_an_installed_deepspeed_is_refused_only_paged_models(monkeypatch, request):
-    Path("deepspeed.py").write_text(
-        "class zero:\n    class Init:\n        pass\ninitialize = dict"
-    )
+    Path("deepspeed.py").write_text("class zero:\n    class Init:\n        pass\ninitialize = dict")
     monkeypatch.syspath_prepend(Path.cwd())
     request.addfinalizer(lambda: sys.modules.pop("deepspeed"))
     theirs = importlib.import_module("deepspeed")

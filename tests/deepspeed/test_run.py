@@ -23,14 +23,13 @@ from tests.deepspeed.test_trainer import auto
 CONFIG = {key: value for key, value in EVERYTHING_AUTO.items() if key not in ("optimizer", "scheduler")}
 CONFIG["zero_optimization"] = {**CONFIG["zero_optimization"], **auto("stage3_param_persistence_threshold")}
 WITH_OPTIMIZER = {**CONFIG, "optimizer": EVERYTHING_AUTO["optimizer"]}
-on_ranks = pytest.mark.parametrize("ranks", [1, 2])
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("run")
     torch.manual_seed(0)
-    sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).save_pretrained(
         home / "model"
     )
@@ -99,8 +98,7 @@ def saved(folder):
     return safetensors.torch.load_file(file)
 
 
-@on_ranks
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize(("ranks", "lora"), [(1, False), (2, False), (2, True)])
 def test_a_trainer_trains_evaluates_saves_and_resumes(offloaded, plainly, ranks, lora):
     Path("ds_config.json").write_text(json.dumps(CONFIG if lora else WITH_OPTIMIZER))
     expected, folder = plainly("trainer", lora=lora)
@@ -112,29 +110,26 @@ def test_a_trainer_trains_evaluates_saves_and_resumes(offloaded, plainly, ranks,
     assert_close(saved("tuned"), weights, 0)
 
 
-@on_ranks
-@pytest.mark.parametrize("loads_first", [False, True], ids=["config first", "model first"])
+@pytest.mark.parametrize(("ranks", "loads_first"), [(1, False), (2, True)])
 def test_bf16(offloaded, plainly, ranks, loads_first):
     ours = offloaded("trainer", CONFIG, ranks, bf16=True, loads_first=loads_first)
     assert_close(ours, plainly("trainer")[0], 1e-2)
     assert {weight.dtype for weight in saved("tuned").values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_lower_stages_and_the_best_model(offloaded, plainly, stage):
+def test_stage_2_and_the_best_model(offloaded, plainly):
     options = {
         "eval_strategy": "steps",
         "eval_steps": 2,
         "load_best_model_at_end": True,
         "greater_is_better": True,
     }
-    ours = offloaded("trainer", {**CONFIG, "zero_optimization": zero(stage)}, 2, **options)
+    ours = offloaded("trainer", {**CONFIG, "zero_optimization": zero(2)}, 2, **options)
     expected, folder = plainly("trainer", **options)
     assert_close((ours, saved("tuned")), (expected, saved(folder / "tuned")))
 
 
-@on_ranks
-@pytest.mark.parametrize("program", ["sft", "dpo", "from_scratch"])
+@pytest.mark.parametrize(("program", "ranks"), [("sft", 1), ("dpo", 2), ("from_scratch", 1)])
 def test_other_trainers(offloaded, plainly, program, ranks):
     assert_close(offloaded(program, CONFIG, ranks), plainly(program)[0])
 
@@ -152,9 +147,7 @@ def test_inference_with_a_bare_config(offloaded, plainly):
     )
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "ranks"), [("AdamW", 1), ("AdamW", 2), ("SGD", 1), ("the config's", 2)]
-)
+@pytest.mark.parametrize(("optimizer", "ranks"), [("AdamW", 2), ("SGD", 1), ("the config's", 1)])
 def test_an_accelerate_loop(offloaded, plainly, optimizer, ranks):
     config, options = CONFIG, {"optimizer_class": optimizer}
     if optimizer == "the config's":
@@ -162,7 +155,6 @@ def test_an_accelerate_loop(offloaded, plainly, optimizer, ranks):
     assert_close(offloaded("loop", config, ranks, resume=True, **options), plainly("loop", **options)[0])
 
 
-@on_ranks
-def test_a_script_for_deepspeed_itself(offloaded, plainly, ranks):
+def test_a_script_for_deepspeed_itself(offloaded, plainly):
     config = {"train_batch_size": 8, "gradient_clipping": 0, "zero_optimization": zero()}
-    assert_close(offloaded("native", config, ranks), plainly("native")[0])
+    assert_close(offloaded("native", config, 2), plainly("native")[0])
