@@ -25,26 +25,31 @@ def read_arrow(path: Path, data_format: DataFormat, wanted: Collection[str]) -> 
                 table = pyarrow.parquet.ParquetFile(
                     file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
                 )
-                schema = table.schema_arrow
-                columns = [name for name in schema.names if name.strip().lower() in wanted]
-                batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+                columns = _columns(path, table.schema_arrow.names, wanted)
+                batches = table.iter_batches(_BATCH_ROWS, columns=[*columns], use_threads=False)
             else:
                 batches = pyarrow.ipc.open_stream(file)
-                schema = batches.schema
-            if fields := {
-                field.name.strip().lower(): field for field in schema if field.name.strip().lower() in wanted
-            }:
-                for batch in batches:
-                    for row in batch.select([field.name for field in fields.values()]).to_pylist():
-                        yield {name: _as_json(row[field.name], field.type) for name, field in fields.items()}
+                columns = _columns(path, batches.schema.names, wanted)
+            for batch in batches:
+                types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+                for row in batch.select([*columns]).to_pylist():
+                    yield {key: _as_json(row[name], types[name]) for name, key in columns.items()}
+        except ConfigError:
+            raise
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise ConfigError(
                 f"{path} cannot be read as {data_format.value.title()}. Copy or export it again: {error}"
             ) from error
-    if not fields:
-        raise ConfigError(
-            f"{path} has none of the columns {', '.join(wanted)}. It has {', '.join(schema.names)}."
-        )
+
+
+def _columns(path: Path, names: list[str], wanted: Collection[str]) -> dict[str, str]:
+    """The wanted key that each column's name spells."""
+    keys = [name.strip().lower() for name in names]
+    if repeated := [key for key in wanted if keys.count(key) > 1]:
+        raise ConfigError(f"{path} names the column {repeated[0]} twice. Keep one.")
+    if columns := {name: key for name, key in zip(names, keys, strict=True) if key in wanted}:
+        return columns
+    raise ConfigError(f"{path} has none of the columns {', '.join(wanted)}. It has {', '.join(names)}.")
 
 
 def _as_json(value: Any, kind: Any) -> Any:

@@ -72,9 +72,7 @@ class Dataset:
             yield from batched(stream, size)
 
     def _epochs(self, seed: int) -> Iterator[Iterator[Example]]:
-        shuffler = random.Random(seed)
-        while True:
-            yield self._epoch(shuffler)
+        return map(self._epoch, itertools.repeat(random.Random(seed)))
 
     def _epoch(self, shuffler: random.Random) -> Iterator[Example]:
         window = None

@@ -38,6 +38,8 @@ def choose_output(job: Finetuning) -> Path:
         refuse_mixture(output, job.trains_adapter)
     if job.merge:
         check_merged(job.model, output / MERGED)
+    elif job.trains_adapter and os.path.exists(output / MERGED / MODEL_CONFIG):
+        logger.warning("%s will not have this run's training. To renew it, add --merge.", output / MERGED)
     return output
 
 
@@ -48,6 +50,8 @@ def check_merged(model: str, output: Path) -> None:
         raise ConfigError(
             f"Merging into {output} would replace the model that the adapter needs. Change --output."
         )
+    if has_checkpoint(output):
+        raise ConfigError(f"{output} holds a run of `finetune`, with its checkpoint. Change --output.")
 
 
 def refuse_mixture(output: Path, is_adapter: bool) -> None:

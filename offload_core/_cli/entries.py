@@ -123,11 +123,6 @@ def _json_lines(path: Path) -> Iterator[tuple[Place, Any]]:
     for number, line in read_lines(path):
         if line := line.strip():
             with (place := Place(path, number)).blamed():
-                if line.startswith("["):
-                    raise ValueError(
-                        "this starts a list, not a JSON object. Write one object on each line, as "
-                        "`jq -c '.[]'` does with a list."
-                    )
                 value = parse_json(line, "this", advice)
             yield place, value
 

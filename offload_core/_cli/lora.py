@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import tempfile
 import warnings
@@ -12,6 +13,8 @@ from typing import Any
 from offload_core._cli.jobs import Recipe
 from offload_core._cli.libraries import require
 from offload_core._errors import ConfigError, LoadError, OffloadError
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Those that change the numbers, and do not show in the names and shapes of the weights.
@@ -47,7 +50,12 @@ def model_under(name: str) -> Iterator[str]:
     """What to load for MODEL before its adapter, if it has one. As in transformers, one beside it comes first."""
     folder = Path(os.path.expanduser(name)).absolute()
     if not (has_adapter(name) and os.path.isfile(folder / "config.json")):
-        yield adapter_base(name) or name
+        if (base := adapter_base(name)) and base.startswith(("/", ".")) and not os.path.exists(base):
+            raise LoadError(
+                f"{name} is an adapter for {base}, which is not there. Put the model's folder or name in "
+                f"base_model_name_or_path, in its {ADAPTER_CONFIG}."
+            )
+        yield base or name
         return
     # Given both, transformers would report only on the adapter's weights, and not on those that the model lacks.
     with tempfile.TemporaryDirectory(suffix=f"-{folder.name}") as view:
@@ -87,7 +95,11 @@ def load_adapter(model: Any, folder: str, *, is_trainable: bool = False) -> Any:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
         raise LoadError(f"Cannot put the adapter {folder} on its model: {str(error)[:300]}") from error
-    adapted.active_peft_config.base_model_name_or_path = _portable_name(model)
+    config, name = adapted.active_peft_config, _portable_name(model.name_or_path)
+    # It may have moved. But on a model that it was merged into, it would count twice.
+    if is_trainable and (base := config.base_model_name_or_path) and _portable_name(base) != name:
+        logger.warning("%s was trained on %s. Make sure that %s is the same model.", folder, base, name)
+    config.base_model_name_or_path = name
     return adapted
 
 
@@ -111,9 +123,8 @@ def has_embeddings(adapted: Any, folder: str) -> bool:
     )
 
 
-def _portable_name(model: Any) -> str:
+def _portable_name(name: str) -> str:
     """An adapter records it, and may be used from another folder."""
-    name: str = model.name_or_path
     return os.path.abspath(name) if os.path.isdir(name) else name
 
 
@@ -135,7 +146,7 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
             raise ConfigError(
                 f"--lora-targets: this model has no layer {unknown[0]!r}. It has {', '.join(sorted(matrices))}."
             )
-    model.name_or_path = _portable_name(model)
+    model.name_or_path = _portable_name(model.name_or_path)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_rank,

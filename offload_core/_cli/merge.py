@@ -13,6 +13,7 @@ from offload_core._cli.saving import check_saveable, save_result
 from offload_core._errors import ConfigError, LoadError
 
 _TILE_ELEMENTS = 1 << 20
+_UNMERGEABLE = ("num_virtual_tokens", "layer_replication", "alora_invocation_tokens")
 
 
 def run(job: Merging) -> None:
@@ -36,8 +37,9 @@ def run(job: Merging) -> None:
 def _merged(adapted: Any) -> Any:
     from peft.tuners import lora as layers
 
-    if adapted.active_peft_config.is_prompt_learning:
-        raise ConfigError("This adapter adds tokens and changes no weights, so it cannot be merged.")
+    for setting in _UNMERGEABLE:
+        if getattr(adapted.active_peft_config, setting, None):
+            raise ConfigError(f"An adapter with {setting} cannot be merged. Use it with its model, as it is.")
     _untie(adapted.get_base_model())
     for layer in adapted.modules():
         if type(layer) in (layers.Linear, layers.Embedding) and not layer.lora_variant:

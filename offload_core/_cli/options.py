@@ -162,7 +162,10 @@ def _read(parse: Callable[[Any, str], T], value: Any, option: str) -> T:
 def read_one_file(paths: list[Path] | None, option: str) -> Path | None:
     """--nvme-path adds up, so people expect these to, and taking the last would drop data."""
     if paths and len(set(paths)) > 1:
-        raise typer.BadParameter(f"{option} takes one file, not {len(paths)}. Join them with `cat`.")
+        raise typer.BadParameter(
+            f"{option} takes one file, not {len(paths)}. Join text, JSON or CSV with `cat`. That would damage "
+            "Parquet and Arrow files, whose folder `finetune` takes as --dataset-name."
+        )
     return paths[0] if paths else None
 
 

@@ -1,6 +1,8 @@
 """What an entry of a data file means: a document, a prompt with its completion, or a chat."""
 
+import functools
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple
 from offload_core._cli.entries import Place, parse_json, read_entries
 from offload_core._cli.jobs import DataFormat
 from offload_core._cli.text import find_non_text
+
+logger = logging.getLogger(__name__)
 
 _FIELDS = (
     *("text", "prompt", "completion", "messages", "tools"),
@@ -61,16 +65,27 @@ def _record(value: Any, can_chat: bool) -> Record:
         return _chat(checked_messages(fields, "messages"), unpacked(fields, "tools"))
     if "prompt" in fields and "completion" in fields:
         return _completion(fields)
+    is_alpaca = "instruction" in value and "output" in fields and {"instruction", "input"} & fields.keys()
     if "text" in fields:
+        if is_alpaca or "conversations" in fields:
+            _warn_of_text()
         return Document(checked_text(fields["text"], "text"))
     if "conversations" in fields:
         return _sharegpt(fields)
-    if "instruction" in value and "output" in fields and {"instruction", "input"} & fields.keys():
+    if is_alpaca:
         return _alpaca(fields, can_chat)
     found = ", ".join(json.dumps(name) + ("" if name in fields else " (null)") for name in value)
     raise ValueError(
         'a record needs "text", "messages", "conversations", "prompt" and "completion", or "instruction" and '
         f'"output", and this has {found or "no keys"}.'
+    )
+
+
+@functools.cache  # once
+def _warn_of_text() -> None:
+    logger.warning(
+        'Some Alpaca or ShareGPT records also have a "text", so all of that is learned in their place. '
+        'To learn only the answers, in the chat template, remove "text".'
     )
 
 
@@ -105,7 +120,7 @@ def _from_turn(turn: dict[str, Any]) -> Message:
         raise ValueError(
             f'a "from" is {_quoted(turn["from"])}. Use one of system, {", ".join(_SHAREGPT_ROLES)}.'
         )
-    message = {"role": role, "weight": turn.get("weight")}
+    message = {name: field for name, field in turn.items() if name not in ("from", "value")} | {"role": role}
     if speaker != "function_call":
         return {**message, "content": checked_text(turn.get("value"), "value")}
     calls = unpacked(turn, "value")

@@ -39,6 +39,8 @@ def _splits(name: str, config: str | None) -> Any:
 
     if os.path.isfile(name):
         raise ValueError("it is a file. Give it to --data.")
+    if name in _BUILDERS and not os.path.isdir(name):  # datasets would take every file under this folder
+        raise ValueError("that is the name of a format. Give the file to --data, or name its folder.")
     if os.path.isdir(name):
         name = os.path.abspath(name)  # or a folder called json would be taken for that builder
         if config is None and any(Path(name, file).exists() for file in _SAVED_TO_DISK):

@@ -158,9 +158,24 @@ def test_adapters_that_cannot_be_used(offload, llama, gpt2):
     offload("merge", "base", "--output", "out").assert_one_message("has no adapter_config.json")
     offload("merge", "adapter", "--output", "adapter").assert_one_message("holds an adapter")
     offload("merge", "adapter", "--output", "base").assert_one_message("the model that the adapter needs")
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/finetune-9a12d2c/lora", "stopped")
+    offload("merge", "adapter", "--output", "stopped").assert_one_message("holds a run")
+    save_adapter(llama, "deeper", layer_replication=[(0, 2), (0, 1)])
+    offload("merge", "deeper", "--output", "out").assert_one_message("layer_replication cannot be merged")
     load(llama, num_hidden_layers=1).save_pretrained("base")
     offload("merge", "adapter", "--output", "out").assert_one_message("no place for .*layers.1")
+    shutil.rmtree("base")
+    offload("merge", "adapter", "--output", "out").assert_one_message("not there.*base_model_name_or_path")
     assert not Path("out").exists()
+
+
+def test_a_merged_model_is_not_mistaken_for_the_base_or_the_latest(offload, llama):
+    save_adapter(llama, "tuned")
+    shutil.copytree(llama, "tuned/merged")
+    options = ["--adapter", "tuned", "--output", "tuned", "--steps", 1, "--data", write_pairs("d.jsonl")]
+    result = offload("finetune", "tuned/merged", *options)
+    assert result.status == 0 and f"tuned was trained on {llama}" in result.stderr
+    assert "tuned/merged will not have this run's training" in result.stderr
 
 
 def test_a_run_is_resumed_only_with_the_adapters_own_settings(offload, llama):

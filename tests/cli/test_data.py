@@ -190,7 +190,7 @@ def test_text_that_cannot_be_read_is_refused(read, data, pattern):
     [
         ('{"text": "cut sh', "not JSON"),
         ("[1, 2]", "not a JSON object"),
-        ('[\n  {"text": "x"}\n]', "starts a list.*jq"),
+        ('[\n  {"text": "x"}\n]', "one whole object on each line, or one list"),
         ('"x"', "not a JSON object"),
         ('{"body": "x"}', 'needs "text".*"body"'),
         ('{"text": null, "id": 1}', r'has "text" \(null\), "id"'),

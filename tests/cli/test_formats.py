@@ -14,7 +14,7 @@ from offload_core import ConfigError
 from offload_core._cli import entries, text
 from offload_core._cli.entries import format_of
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.records import Chat, Completion, read_records
+from offload_core._cli.records import Chat, Completion, _warn_of_text, read_records
 from tests.cli.support import write, write_records
 from tests.cli.test_data import CHAT, SAVERS
 
@@ -141,6 +141,7 @@ def test_a_damaged_file_is_refused(name, damage, pattern):
         ([{"text": "a"}, {"text": None}], r'd.parquet, record 2: .*"text" \(null\)'),
         ([{"prompt": "a", "completion": 7}], 'record 1: "completion" must be a string, not 7'),
         ([{"text": b"\xff"}], 'record 1: "text" must be a string'),
+        ([{"text": "a", "Text": "b"}], "names the column text twice"),
         ([{"question": "a"}], "none of the columns text, .*It has question"),
     ],
 )
@@ -191,6 +192,19 @@ def test_an_instruction_with_and_without_a_chat_template(read):
     assert read(path) == [("user:Add\n3 and 4<end>assistant:007<end>", "007<end>")]
     prompt = "### Instruction:\nAdd\n\n### Input:\n3 and 4\n\n### Response:\n"
     assert records(path, can_chat=False) == [Completion(prompt, "007")]
+
+
+def test_text_that_hides_another_form_is_pointed_out(caplog):
+    _warn_of_text.cache_clear()
+    assert records(save("d.json", [{"instruction": "a", "output": "b", "text": "ab"}] * 2)) == [("ab",)] * 2
+    assert caplog.text.count('remove "text"') == 1
+
+
+def test_a_sharegpt_turn_keeps_its_other_keys():
+    more = {"reasoning_content": "Hm", "tool_calls": [{"function": {"name": "add"}}]}
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "", **more}]
+    (chat,) = records(save("d.json", [{"conversations": turns}]))
+    assert chat.messages[1] == {"role": "assistant", "content": "", **more}
 
 
 def test_sharegpt_calls_tools():

@@ -194,6 +194,7 @@ def test_a_log_names_the_data(offload, gpt2):
 def test_a_second_file_is_not_dropped_in_silence(offload, gpt2, option):
     result = offload("finetune", gpt2, "--steps", 1, option, "absent.txt", option, write("b.txt", NUMBERS))
     assert result.status == 2 and f"{option} takes one file" in result.stderr
+    assert "would damage Parquet" in result.stderr
 
 
 def test_what_other_libraries_print_goes_to_standard_error(gpt2):

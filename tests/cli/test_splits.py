@@ -12,7 +12,9 @@ import datasets
 import pytest
 from huggingface_hub import constants
 
+from offload_core import OffloadError
 from offload_core._cli.jobs import Split
+from offload_core._cli.libraries import require
 from offload_core._cli.splits import files_of
 from tests.cli.support import write
 from tests.cli.test_data import CHAT
@@ -130,6 +132,12 @@ def test_folders():
     assert records_of("csv", None, "train") + records_of("csv", None, "test") == PAIRS
 
 
+def test_a_folder_is_not_taken_for_a_missing_library(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)  # as under `python -m`
+    with pytest.raises(OffloadError, match="pip install sums"):
+        require("sums", "This")
+
+
 def test_what_datasets_has_saved():
     tools = [{"name": "add", "default": None}, {"name": "007", "more": [1, "a"]}]
     features = datasets.Features({name: datasets.List(datasets.Json()) for name in ("messages", "tools")})
@@ -151,6 +159,7 @@ def test_what_datasets_has_saved():
             "no split 'all'. It has train, held",
         ),
         (["sums/held.jsonl"], "is a file. Give it to --data"),
+        (["json"], "the name of a format"),
         (["empty"], "Cannot read the data set empty"),
         (["bad"], r"bad/train.jsonl, line 2: "),
     ],
