@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 
 from accelerators import resolve_accelerator
 
-pytestmark = pytest.mark.filterwarnings("ignore:barrier..", "ignore:.*is deprecated")
+pytestmark = pytest.mark.filterwarnings("ignore:barrier..", "ignore:No device id", "ignore:.*is deprecated")
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([__name__])

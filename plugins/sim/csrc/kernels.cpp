@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <cstring>
@@ -284,6 +285,13 @@ void register_kernels() {
 
     auto& others = *new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__, 0);
     others.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+
+    // torch 2.8 gives this to every device but the spare one. Collectives cannot be dispatched without it.
+    constexpr auto autograd = c10::DispatchKey::AutogradPrivateUse1;
+    if (!dispatcher.hasBackendFallbackForDispatchKey(autograd)) {
+        (new torch::Library(torch::Library::IMPL, "_", autograd, __FILE__, 0))
+            ->fallback(torch::autograd::basicAutogradNotImplementedFallback());
+    }
 }
 
 }  // namespace sim
