@@ -22,7 +22,6 @@ _PLACEMENT_OPTIONS = (
     "gguf_file",
     "max_memory",
     "offload_folder",
-    "quantization_config",
     "state_dict",
     "tp_plan",
     "tp_size",

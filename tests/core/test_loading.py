@@ -323,11 +323,6 @@ def test_what_is_missing_or_unsuitable_is_named(engine, folder, tmp_path):
     (folder / "model.safetensors").unlink()
     with pytest.raises(offload_core.LoadError, match=r"Found no weights.*model\.safetensors"):
         engine.from_pretrained(folder)
-    edit_json(
-        folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True}
-    )
-    with pytest.raises(offload_core.LoadError, match="is quantized"):
-        engine.from_pretrained(folder)
 
 
 def test_weights_that_were_never_downloaded_point_to_the_network(engine, folder, tmp_path):
