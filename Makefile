@@ -8,12 +8,15 @@ PLUGINS := $(wildcard plugins/*/*.py plugins/*/*.toml plugins/sim/csrc/* plugins
 # pip takes minutes to compile every module. Python compiles the few that are used, if it may keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench packages gpu-check gpu-bench
+.PHONY: demo test test-all lint bench packages gpu-check gpu-bench
 
 demo: $(VENV)/.installed
 	$(BIN)/offload finetune distilbert/distilgpt2 --host-memory 128MiB --steps 20 --output build/demo
 
 test: $(VENV)/.developer
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-all: $(VENV)/.developer
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.developer

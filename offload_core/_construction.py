@@ -5,11 +5,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
 from offload_core._paging.pager import Pager
-from offload_core._tensor.convert import page_at_birth
+from offload_core._tensor.subclasses import allow_parameters_of_paged_tensors, page_in_place
 
 _builders = threading.local()
 
@@ -25,8 +26,8 @@ def paging_at_birth(
         if getattr(_builders, "innermost", None) is not on_member:
             return
         built[id(module)] = module
-        if isinstance(member, nn.Parameter) and getattr(_builders, "pages_at_birth", True):
-            page_at_birth(pager, member)
+        if isinstance(member, torch.Tensor) and getattr(_builders, "pages_at_birth", True):
+            page_in_place(pager, member)
         if on_birth is not None and not getattr(_builders, "is_loading", False):
             on_birth(module, member)
 
@@ -35,6 +36,7 @@ def paging_at_birth(
         inner = {id(child) for module in modules for child in module.modules() if child is not module}
         return [module for module in modules if id(module) not in inner]
 
+    allow_parameters_of_paged_tensors()
     outer, _builders.innermost = getattr(_builders, "innermost", None), on_member
     try:
         with (

@@ -273,6 +273,18 @@ def allow_foreach(classes: list[type[torch.Tensor]]) -> None:
         importlib.import_module(module)._foreach_supported_types.extend(classes)
 
 
+def make_parameters_of(kind: type[T], make: Callable[[Any, T, bool], torch.Tensor]) -> None:
+    """Subclasses of Parameter are made by a function that has no hook, and refuses a wrapper subclass as data."""
+    native = torch.Tensor._make_subclass
+
+    def make_subclass(cls: Any, data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(data, kind) and issubclass(cls, torch.nn.Parameter):
+            return make(cls, data, any([*args[:1], kwargs.get("require_grad"), kwargs.get("requires_grad")]))
+        return native(cls, data, *args, **kwargs)
+
+    torch.Tensor._make_subclass = staticmethod(make_subclass)  # type: ignore[method-assign, assignment]
+
+
 def split_optimizer_batches(batches: Callable[[list[torch.Tensor]], Iterator[list[int]]]) -> None:
     """Optimizers run their list kernels once for each group that one function returns. `batches` divides its groups."""
     module: Any = importlib.import_module("torch.optim.optimizer")

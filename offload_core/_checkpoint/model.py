@@ -1,5 +1,6 @@
 """A model's state dict, to and from a checkpoint."""
 
+import itertools
 import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from offload_core._checkpoint.reader import Allocator, Reader
 from offload_core._checkpoint.values import Encoder, check_storable, reference_in
 from offload_core._errors import CheckpointError, ConfigError
 from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.weights import is_wrapper, named_buffers, named_weights, with_parts
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +30,26 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def encode_model(model: nn.Module, encoder: Encoder, exclude_frozen: bool) -> dict[str, Any]:
     """The manifest's `model` and `frozen`."""
-    state = model.state_dict(keep_vars=True)
-    frozen = [name for name, value in state.items() if _is_frozen(value)]
-    kept = {name: value for name, value in state.items() if not (exclude_frozen and _is_frozen(value))}
+    state, frozen = _state_of(model)
+    kept = {name: value for name, value in state.items() if not (exclude_frozen and name in frozen)}
     encoded = {name: encoder.encode(value, f"The model's {name}", name) for name, value in kept.items()}
-    return {"model": encoded, "frozen": frozen} if frozen else {"model": encoded}
+    return {"model": encoded, "frozen": list(frozen)} if frozen else {"model": encoded}
 
 
-def _is_frozen(value: object) -> bool:
-    return isinstance(value, nn.Parameter) and not value.requires_grad
+def _state_of(model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
+    """The state dict with inner tensors in the place of wrappers, and the frozen parameter that each entry is of."""
+    state = model.state_dict(keep_vars=True)
+    weights = {
+        name for name, value in state.items() if isinstance(value, nn.Parameter) and not value.requires_grad
+    }
+    for name, value in list(state.items()):
+        if isinstance(value, torch.Tensor) and is_wrapper(value):
+            del state[name]
+            state.update(each for each in with_parts([(name, value)]) if not is_wrapper(each[1]))
+    owners = (
+        (name, owner) for name in state for owner in itertools.accumulate(name.split("."), "{}.{}".format)
+    )
+    return state, {name: owner for name, owner in owners if owner in weights}
 
 
 def some_of(names: Collection[str]) -> str:
@@ -49,9 +62,9 @@ class ModelLoad:
 
     def __init__(self, model: nn.Module, manifest: Manifest, reader: Reader, strict: bool) -> None:
         self._model, self._saved, self._reader = model, manifest["model"], reader
-        self._state = model.state_dict(keep_vars=True)
+        self._state, self._frozen = _state_of(model)
         self._match_names(set(manifest.get("frozen", ())), strict)
-        own = {*model.parameters(), *model.buffers()}
+        own = {*named_weights(model).values(), *named_buffers(model).values()}
         # Parameters and buffers are filled in place. The rest is extra state, or was made by a hook.
         self._sources: dict[torch.Tensor, str] = {}
         self._others: list[str] = []
@@ -71,7 +84,12 @@ class ModelLoad:
     def prepare(self, allocate: Allocator) -> None:
         self._reader.verify(self._sources.values())
         values = self._reader.values((self._saved[name], allocate) for name in self._others)
-        self._state.update(zip(self._others, values, strict=True))
+        for name, value in zip(self._others, values, strict=True):
+            # A quantized weight's settings, which loading a state dict would pass over.
+            is_setting = self._frozen.get(name, name) != name and isinstance(value, torch.Tensor)
+            if is_setting and not torch.equal(value.cpu(), self._state[name].cpu()):
+                raise self._mismatch(f"its {self._frozen[name]!r} was quantized from other values")
+            self._state[name] = value
         for tensor, source in list(self._sources.items()):
             if not tensor.requires_grad and self._reader.is_unchanged_original(
                 tensor, self._reader.checksums[source]
@@ -101,7 +119,7 @@ class ModelLoad:
                 f"{min(missing)!r}. To keep those that the model has now, pass strict=False, or "
                 "load_module_strict=False to a DeepSpeed engine."
             )
-        lacking = {name for name in missing if strict or not (name in frozen and _is_frozen(state[name]))}
+        lacking = {name for name in missing if strict or not (name in frozen and name in self._frozen)}
         problems = [f"it lacks {some_of(lacking)}"] if lacking else []
         problems += [f"it has {some_of(unexpected)}, which the model lacks"] if unexpected else []
         if problems and (strict or len(missing) == len(state)):

@@ -3,16 +3,18 @@
 import base64
 import math
 import struct
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
 
 from offload_core._checkpoint.header import DTYPE_NAMES
 from offload_core._errors import CheckpointError
-from offload_core._tensor.paged import PagedTensor, is_ordinary
+from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.weights import inner_tensors, is_pageable, is_wrapper
 from offload_core._torch_private import sparse_parts
 
 _MAPPINGS: dict[str, type[dict[Any, Any]]] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -46,6 +48,8 @@ class Encoder:
             return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
         if kind is bytes:
             return {"bytes": base64.b64encode(value).decode()}
+        if kind is torch.dtype:
+            return {"dtype": str(value).removeprefix("torch.")}
         if isinstance(value, torch.Tensor):
             return self._encode_tensor(value, where, name)
         # A schedule that calls NumPy leaves these in the optimizer's settings.
@@ -77,6 +81,11 @@ class Encoder:
             # Not coalesced first, which would change the order of later sums.
             parts = [*sparse_parts(tensor), list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self.encode(parts, where, name)}
+        if is_wrapper(tensor):  # such as an optimizer's 8-bit state
+            kind, context = type(tensor), tensor.__tensor_flatten__()[1]  # type: ignore[attr-defined]
+            layout = list(tensor.shape), list(tensor.stride())
+            parts = [kind.__module__, kind.__name__, inner_tensors(tensor), context, *layout]
+            return {"wrapper": self.encode(parts, where, name)}
         check_storable(tensor, where)
         if id(tensor) not in self._names:
             name = name.encode(errors="replace").decode()
@@ -109,6 +118,14 @@ def decode(encoded: Any, tensor_for: Callable[[TensorReference], torch.Tensor]) 
             return base64.b64decode(content)
         case "numpy":
             return np.dtype(content[0]).type(decode(content[1], tensor_for))
+        case "dtype" if isinstance(dtype := getattr(torch, content, None), torch.dtype):
+            return dtype
+        case "wrapper":
+            module, name, *parts = decode(content, tensor_for)
+            kind = getattr(sys.modules.get(module), name, None)  # a file must not cause an import
+            if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)):
+                raise CheckpointError(f"The checkpoint has a {name}. Import {module} before loading it.")
+            return cast(Any, kind).__tensor_unflatten__(*parts)
         case "sparse":
             indices, values, shape, is_coalesced = decode(content, tensor_for)
             return torch.sparse_coo_tensor(
@@ -123,7 +140,7 @@ def reference_in(encoded: Any) -> TensorReference | None:
 
 
 def check_storable(tensor: torch.Tensor, where: str) -> None:
-    if not (isinstance(tensor, PagedTensor) or is_ordinary(tensor)) or torch.nn.parameter.is_lazy(tensor):
+    if not (isinstance(tensor, PagedTensor) or is_pageable(tensor)) or torch.nn.parameter.is_lazy(tensor):
         _refuse(
             where,
             f"is a {type(tensor).__name__} with layout {tensor.layout} on {tensor.device}, "

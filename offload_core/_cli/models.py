@@ -13,7 +13,8 @@ from offload_core import Engine
 from offload_core._cli import lora
 from offload_core._cli.jobs import Recipe
 from offload_core._errors import ConfigError, LoadError
-from offload_core._loading import refuse_quantized, require_transformers
+from offload_core._integrations.quantizers import quantization_of
+from offload_core._loading import check_quantization, require_transformers
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def load_config(name: str) -> Any:
             f"{name} is a {config.model_type!r} model, and this command takes only causal language models. "
             "Load it from Python, with Engine.from_pretrained."
         )
-    refuse_quantized(name, config)
+    if (quantization := quantization_of(config)) is not None:
+        check_quantization(name, quantization)
     return config
 
 

@@ -40,7 +40,7 @@ def requesting(wish: Request | None) -> Iterator[None]:
 def streaming(pager: Pager, *, refuses_quantized: bool = False) -> Iterator[None]:
     """Inside the block, the weights that this thread has a library load from files become paged tensors.
 
-    A quantized model cannot be streamed. Unless it is refused, its library loads it as usual.
+    Some quantized formats cannot be streamed. Unless such a model is refused, its library loads it as usual.
     """
     from offload_core._integrations import diffusers, transformers  # which are built on this module
 

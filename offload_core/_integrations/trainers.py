@@ -1,10 +1,18 @@
-"""The hooks into training libraries, which last as long as an engine and act only on its models."""
+"""The hooks into other libraries that last as long as an engine and act only on its models."""
 
 import contextlib
 import weakref
 from collections.abc import Callable
 
-from offload_core._integrations import accelerate, ddp, real_deepspeed, trainer, trl
+from offload_core._integrations import (
+    accelerate,
+    compressed_tensors,
+    ddp,
+    low_bit_optimizers,
+    real_deepspeed,
+    trainer,
+    trl,
+)
 from offload_core._paging.pager import Pager
 
 
@@ -13,7 +21,9 @@ def watch_trainers(pager: Pager, *, has_ranks: bool) -> Callable[[], None]:
     with contextlib.ExitStack() as stack:
         for patch in (
             accelerate.patch,
+            compressed_tensors.patch,
             trainer.patch,
+            *low_bit_optimizers.patches,
             *trl.patches,
             *real_deepspeed.patches,
             *[ddp.patch] * has_ranks,

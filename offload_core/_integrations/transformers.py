@@ -15,10 +15,12 @@ from typing import Any
 
 from offload_core._construction import loading_weights
 from offload_core._errors import LoadError
+from offload_core._integrations import quantizers
 from offload_core._integrations._loads import Request, refusing_version, request, when_requested
 from offload_core._integrations._patching import Function, ModulePatch, wrapped
-from offload_core._loading import names_device, refuse_quantized
+from offload_core._loading import is_streamed, names_device
 from offload_core._loading.weights import open_weights
+from offload_core._tensor.paged import PagedTensor, wrap
 
 _READER_PARAMETERS = {"state_dict", "checkpoint_files", "load_config"}
 # On any other, the `kernels` library raises when the model is put in training mode.
@@ -32,7 +34,7 @@ def _hooks(module: ModuleType) -> Iterator[None]:
         if _is_understood(module):
             stack.enter_context(wrapped(base, "from_pretrained", when_requested(_load)))
             stack.enter_context(wrapped(base, "_load_pretrained_model", _reading_into_pages))
-            stack.enter_context(wrapped(module, "get_hf_quantizer", _refusing_quantized))
+            stack.enter_context(quantizers.hooks(module))
         else:
             stack.enter_context(
                 wrapped(base, "from_pretrained", refusing_version("transformers", ">=5,<5.28"))
@@ -72,10 +74,16 @@ def _reading_into_pages(read: Function) -> Function:
     def hook(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         given, wish = call.arguments, request.get()
-        if wish is not None and given["state_dict"] is None and given["load_config"].hf_quantizer is None:
-            _refuse_shards_outside_the_folder(given["load_config"])
+        config, quantizer = given["load_config"], given["load_config"].hf_quantizer
+        is_known = quantizer is None or is_streamed(quantizer.quantization_config)
+        if wish is not None and given["state_dict"] is None and is_known:
+            _refuse_shards_outside_the_folder(config)
+            # Moving them to the device would copy them, where they can stay in their files.
+            device = wish.pager.device if config.device_map == {"": wish.pager.device} else None
             given["state_dict"] = {
-                name: tensor
+                name: wrap(tensor._handle, tensor, device)
+                if device and isinstance(tensor, PagedTensor)
+                else tensor
                 for file in given["checkpoint_files"]
                 for name, tensor in open_weights(wish.pager, Path(file)).items()
             }
@@ -92,15 +100,3 @@ def _refuse_shards_outside_the_folder(load_config: Any) -> None:
                 f"The index of the shards of {load_config.pretrained_model_name_or_path} cannot be used: it "
                 f"names {shard}, outside the model's folder. Download or copy the model again."
             )
-
-
-def _refusing_quantized(get_quantizer: Function) -> Function:
-    """This comes before the weights are downloaded."""
-
-    @functools.wraps(get_quantizer)
-    def hook(config: Any, *args: Any, **kwargs: Any) -> Any:
-        if (wish := request.get()) is not None and wish.refuses_quantized:
-            refuse_quantized(config.name_or_path or "This model", config)
-        return get_quantizer(config, *args, **kwargs)
-
-    return hook

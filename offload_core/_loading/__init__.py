@@ -7,9 +7,11 @@ import torch
 
 from offload_core._errors import LoadError, OffloadError
 
+_QUANTIZATION_METHODS = ("bitsandbytes", "compressed-tensors", "fp8", "mxfp4", "torchao")
+
 
 class QuantizedError(LoadError):
-    """A quantized model cannot be streamed."""
+    """A model in this format cannot be streamed."""
 
 
 def require_transformers() -> None:
@@ -17,12 +19,25 @@ def require_transformers() -> None:
         raise OffloadError("Loading a pretrained model needs transformers: pip install 'transformers>=5'.")
 
 
-def refuse_quantized(name: str, config: Any) -> None:
-    parts = config, config.get_text_config(decoder=True)
-    if any(getattr(part, "quantization_config", None) for part in parts):
+def is_streamed(quantization: Any) -> bool:
+    """Other methods have native kernels that take a tensor's address behind Python's back."""
+    return _method_of(quantization) in _QUANTIZATION_METHODS
+
+
+def check_quantization(name: str, quantization: Any) -> None:
+    if not is_streamed(quantization):
         raise QuantizedError(
-            f"{name} is quantized, which is not supported. Use the model that it was made from."
+            f"{name} is quantized with {_method_of(quantization)}, which is not supported. Use the model that "
+            f"it was made from, or one in any of these formats: {', '.join(_QUANTIZATION_METHODS)}."
         )
+
+
+def _method_of(quantization: Any) -> str:
+    settings = quantization if isinstance(quantization, dict) else vars(quantization)
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # older checkpoints name no method
+        return "bitsandbytes"
+    method = settings.get("quant_method")
+    return str(getattr(method, "value", method))
 
 
 def names_device(device_map: object, device: torch.device) -> bool:

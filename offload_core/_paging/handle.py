@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class Pending(ABC):
     """Something that stands between a block's bytes and the values that they are meant to have."""
 
+    is_lasting = False  # whether it is the way in which the block is kept, as for a packed weight
+
     @abstractmethod
     def resolve(self, handle: Handle) -> None:
         """Bring the bytes up to date and leave the handle, or raise."""
@@ -81,13 +83,16 @@ class Dependent(ABC):
 class Handle:
     """The block lives as long as its handle, and the pager as long as any handle."""
 
-    __slots__ = ("__weakref__", "block", "dependents", "has_had_gradient", "norm", "pager", "pending", "twin")
+    __slots__ = (
+        *("__weakref__", "block", "dependents", "has_had_gradient", "is_buffer"),
+        *("norm", "pager", "pending", "twin"),
+    )
 
     def __init__(self, pager: Pager, block: Block) -> None:
         self.pager = pager
         self.block = block
         self.pending: Pending | None = None
-        self.has_had_gradient = False
+        self.has_had_gradient = self.is_buffer = False
         # What is known of its values, until they are written.
         self.norm: tuple[Hashable, torch.Tensor] | None = None  # of all its elements, and how it was taken
         self.twin: object = None  # a weight shares this with the master that it is the rounding of
@@ -122,7 +127,7 @@ class Handle:
 
     def store(self) -> None:
         """For a block that is to last, as a parameter does, and so must not keep its sources alive."""
-        if isinstance(self.pending, Recomputed):
+        if isinstance(self.pending, Recomputed) and not self.pending.is_lasting:
             self.bring_up_to_date()
 
     def prepare_to_overwrite(self) -> None:
@@ -138,7 +143,8 @@ class Handle:
 
     def abandon_pending(self) -> None:
         """For one who restores the block from a checkpoint, whatever state it is in."""
-        self.store()
+        if isinstance(self.pending, Recomputed):
+            self.bring_up_to_date()
         if self.pending is not None:
             self.pending.abandon()
             self.pending = None

@@ -130,7 +130,9 @@ class Pager:
         with self.guard.lock:
             handles = list(self._handles)
         for handle in handles:
-            while (pending := handle.pending) is not None and pending.can_resolve():
+            while (
+                (pending := handle.pending) is not None and pending.can_resolve() and not pending.is_lasting
+            ):
                 pending.resolve(handle)
 
     def release_dependents(self) -> None:
@@ -311,8 +313,8 @@ class Pager:
         with self._exclusive():
             self.loans.hold_for_address(block, for_long=for_long)
 
-    def lend_on_device(self, handle: Handle) -> torch.UntypedStorage:
-        """Device memory that is the block's for as long as a tensor holds it, and until the next pass."""
+    def lend_on_device(self, handle: Handle, *, until_next_pass: bool = True) -> torch.UntypedStorage:
+        """Device memory that is the block's for as long as a tensor holds it, and by default until the next pass."""
         block = self._lendable(handle).block
         with self._exclusive():
             storage = self.loans.storage(block)
@@ -327,7 +329,8 @@ class Pager:
                     "This paged tensor has no device address while its storage is lent to the host. "
                     "Drop the result of untyped_storage() first."
                 )
-            self.loans.hold_for_address(block, for_long=False)
+            if until_next_pass:
+                self.loans.hold_for_address(block, for_long=False)
             return storage
 
     def collect_loans(self) -> None:

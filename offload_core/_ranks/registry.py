@@ -21,8 +21,9 @@ from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, storage_of
 from offload_core._sizes import MIB
 from offload_core._tensor.convert import offload_module
-from offload_core._tensor.paged import PagedTensor, is_ordinary, paged_copy
+from offload_core._tensor.paged import PagedTensor, paged_copy
 from offload_core._tensor.passes import ModuleHook, untraced
+from offload_core._tensor.weights import is_pageable, named_buffers, named_weights
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Registry:
             self._checked.add(root)
 
     def _check_alike(self, module: nn.Module) -> None:
-        named = (*module.named_parameters(), *module.named_buffers())
+        named = (*_own_weights(module), *named_buffers(module).items())
         own = [f"{name!r} as {t.dtype} of shape {tuple(t.shape)}" for name, t in named if _has_values(t)]
         activity = f"offload a {type(module).__name__}"
         first, *others = self._context.rendezvous.barrier("offload", activity, own)
@@ -95,7 +96,7 @@ class Registry:
                     )
 
     def _register(self, module: nn.Module) -> None:
-        self._newborn, named = [], [(name, w) for name, w in module.named_parameters() if _has_values(w)]
+        self._newborn, named = [], _own_weights(module)
         if foreign := [name for name, w in named if w in params and params[w].context is not self._context]:
             raise ConfigError(f"Parameter {foreign[0]!r} is already shared by another engine. Use that one.")
         new, all_gather = {name: w for name, w in named if w not in params}, self._context.all_gather
@@ -112,7 +113,7 @@ class Registry:
                 weight._sharing = params[weight]
                 if not params[weight].is_split and weight.nbytes > MIB:
                     _warn_of_shared_storage()
-        whole = {repr(name): t for name, t in (*new.items(), *module.named_buffers()) if not storage_of(t)}
+        whole = {repr(name): t for name, t in (new | named_buffers(module)).items() if not storage_of(t)}
         with torch.inference_mode(False), torch.no_grad():
             broadcast(
                 self._context, {title: tensor for title, tensor in whole.items() if _has_values(tensor)}
@@ -150,8 +151,19 @@ class _AdditionsHook(ModuleHook):
             registry.register_additions(module, root)
 
 
+def _own_weights(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Without the aliases that a quantized weight has among its parts."""
+    weights = [(name, w) for name, w in named_weights(module).items() if _has_values(w)]
+    handles = {w._handle for _, w in weights if isinstance(w, PagedTensor) and w._is_param}
+    return [
+        (name, w)
+        for name, w in weights
+        if not isinstance(w, PagedTensor) or w._is_param or w._handle not in handles
+    ]
+
+
 def _has_values(tensor: torch.Tensor) -> bool:
-    return (isinstance(tensor, PagedTensor) or is_ordinary(tensor)) and tensor.numel() > 0
+    return (isinstance(tensor, PagedTensor) or is_pageable(tensor)) and tensor.numel() > 0
 
 
 @functools.cache

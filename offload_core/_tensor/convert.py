@@ -1,16 +1,15 @@
-"""Turns a module's parameters into paged tensors in place, so that ties, optimizers and hooks carry over."""
+"""Turns a module's weights into paged tensors in place."""
 
 import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NoReturn
 
 import torch
 from torch import nn
 
 from offload_core import _torch_private
-from offload_core._errors import ConfigError, OffloadError
+from offload_core._errors import ConfigError
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
 from offload_core._tensor import foreach
@@ -18,69 +17,83 @@ from offload_core._tensor.large import LargeTensor, is_large
 from offload_core._tensor.layout import byte_range
 from offload_core._tensor.lazy.head import note_widths
 from offload_core._tensor.moving import moved_handle
-from offload_core._tensor.paged import (
-    PagedTensor,
-    adopt,
-    is_ordinary,
-    is_worth_paging,
-    page_gradient_of,
-    paged_copy,
-    plain_copy,
-    user_attributes,
-    wrap,
-)
+from offload_core._tensor.paged import PagedTensor, page_gradient_of, paged_copy, plain_copy, wrap
 from offload_core._tensor.passes import ModuleHook, is_watched, watch_forward
 from offload_core._tensor.saving import watch_saving
+from offload_core._tensor.subclasses import (
+    allow_parameters_of_paged_tensors,
+    become,
+    page_in_place,
+    should_page,
+)
+from offload_core._tensor.weights import (
+    carries_state,
+    inner_tensors,
+    is_pageable,
+    is_wrapper,
+    named_buffers,
+    named_weights,
+    report_unpaged,
+    rewrap,
+)
+
+Page = Callable[[torch.Tensor], PagedTensor]
 
 # Engines that the program did not make itself. They give their weights up to any other.
 provisional: weakref.WeakSet[Pager] = weakref.WeakSet()
 
 
-def offload_module(
-    pager: Pager, module: nn.Module, page: Callable[[torch.Tensor], PagedTensor] | None = None
-) -> None:
-    """Page the large parameters, by `page` if given, and put the small ones and the buffers on the device."""
-    page = page or functools.partial(paged_copy, pager, device=pager.device, kind=Kind.PARAMETERS)
+def offload_module(pager: Pager, module: nn.Module, page: Page | None = None) -> None:
+    """Page the large buffers and, by `page` if given, the large weights. Put the small ones on the device."""
+    copy = functools.partial(paged_copy, pager, device=pager.device, kind=Kind.PARAMETERS)
     _take_over(pager, module)
-    for name, parameter in module.named_parameters():
-        if parameter.is_meta:
+    for name, weight in named_weights(module).items():
+        if weight.is_meta and isinstance(weight, nn.Parameter):
             raise ConfigError(
                 f"Parameter {name!r} is on the meta device and has no values. "
                 "Build the model inside `with engine.init():`, or load it with engine.from_pretrained()."
             )
-        if isinstance(parameter, PagedTensor) and parameter._handle.pager is not pager:
+        if isinstance(weight, PagedTensor) and weight._handle.pager is not pager:
             raise ConfigError(f"Parameter {name!r} is already paged by another engine. Use that one.")
     foreach.install()
-    tensors = list(dict.fromkeys([*module.parameters(), *module.buffers()]))
+    allow_parameters_of_paged_tensors()
     with torch.inference_mode(False), torch.no_grad():
-        for group in _overlapping(tensor for tensor in tensors if is_ordinary(tensor)):
-            if any(isinstance(tensor, nn.Parameter) and is_worth_paging(pager, tensor) for tensor in group):
-                if len(group) == 1:
-                    _become(group[0], page(group[0]))
-                else:
-                    _page_together(pager, group)
-        for tensor in tensors:
-            _place(pager, tensor)
+        _let_weights_quantize(pager, module)
+        buffers = set(named_buffers(module).values())
+        tensors = _all_tensors(module)
+        with _torch_private.without_torch_function():
+            for group in _overlapping(filter(is_pageable, tensors)):
+                if any(should_page(pager, tensor) for tensor in group):
+                    _page_group(pager, group, page if page and buffers.isdisjoint(group) else copy)
+            for tensor in tensors:
+                _place(pager, tensor)
+                if isinstance(tensor, PagedTensor) and tensor in buffers:
+                    tensor._handle.is_buffer = True
     pager.collect_loans()
+    report_unpaged(module, pager.settings.min_paged_bytes)
     note_widths(pager, module)
     watch_forward(pager, module)
     watch_saving(pager, module)
 
 
-def page_at_birth(pager: Pager, parameter: nn.Parameter) -> None:
-    """For a parameter under construction, whose constructor may still hold its data and write to it."""
-    with torch.inference_mode(False), torch.no_grad():
-        if is_ordinary(parameter) and is_worth_paging(pager, parameter):
-            _become(parameter, adopt(pager, parameter, Kind.PARAMETERS))
-            pager.collect_loans()
+def _all_tensors(module: nn.Module) -> list[torch.Tensor]:
+    return list(dict.fromkeys([*named_weights(module).values(), *named_buffers(module).values()]))
+
+
+def _let_weights_quantize(pager: Pager, module: nn.Module) -> None:
+    """Some quantize themselves in place when they are moved to a device, which `offload` stands for."""
+    for weight in module.parameters():
+        if carries_state(weight) and (dtype := weight.dtype).is_floating_point:
+            weight.to(pager.device)
+            if weight.dtype != dtype:
+                page_in_place(pager, weight)
 
 
 def _take_over(pager: Pager, module: nn.Module) -> None:
     sources = set(provisional) - {pager}
 
     def foreign(part: nn.Module) -> list[PagedTensor]:
-        tensors = dict.fromkeys([*part.parameters(), *part.buffers()])
-        return [t for t in tensors if isinstance(t, PagedTensor) and t._handle.pager in sources]
+        return [t for t in _all_tensors(part) if isinstance(t, PagedTensor) and t._handle.pager in sources]
 
     if not (sources and (tensors := foreign(module))):
         return
@@ -97,7 +110,7 @@ def _take_over(pager: Pager, module: nn.Module) -> None:
         for group in sharers.values():
             handle = moved_handle(group[0], pager)
             for tensor in group:
-                _become(tensor, wrap(handle, tensor, tensor.device))
+                become(tensor, wrap(handle, tensor, tensor.device))
     for source in sources:
         source.offload(set(Kind), from_host=True)
 
@@ -105,19 +118,24 @@ def _take_over(pager: Pager, module: nn.Module) -> None:
 def _place(pager: Pager, tensor: torch.Tensor) -> None:
     """Settle a tensor that was small, or was paged on its way in, as what it turned out to be."""
     if not isinstance(tensor, PagedTensor):
-        if is_ordinary(tensor) and tensor.device != pager.device:
-            _become(tensor, tensor.to(pager.device))
+        if tensor.device != pager.device and is_pageable(tensor):
+            become(tensor, tensor.detach().to(pager.device))
+        elif tensor.device != pager.device and is_wrapper(tensor):  # its inner tensors have moved
+            become(tensor, rewrap(tensor, inner_tensors(tensor)))
         return
-    block = tensor._handle.block
-    is_loaded_buffer = not tensor._is_param and block.origin is not None
-    if block.kind is not Kind.PARAMETERS and (is_loaded_buffer or not is_worth_paging(pager, tensor)):
-        _become(tensor, plain_copy(tensor, pager.device))
+    handle = tensor._handle
+    if handle.pager is not pager:
+        return
+    if handle.block.kind is not Kind.PARAMETERS and not should_page(pager, tensor):
+        if tensor.is_leaf:
+            become(tensor, plain_copy(tensor, pager.device))
         return
     is_misclassed = tensor._is_param and isinstance(tensor, LargeTensor) != is_large(pager, tensor)
     if is_misclassed or tensor.device != pager.device:
-        _become(tensor, wrap(tensor._handle, tensor, pager.device))
+        become(tensor, wrap(handle, tensor, pager.device))
+    handle.store()
+    handle.block.kind = Kind.PARAMETERS
     if tensor._is_param:
-        block.kind = Kind.PARAMETERS
         page_gradient_of(tensor)
 
 
@@ -140,61 +158,15 @@ def _overlapping(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]
         yield group
 
 
-def _page_together(pager: Pager, group: list[torch.Tensor]) -> None:
-    storage = group[0].untyped_storage()
-    everything = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    handle = paged_copy(pager, everything, pager.device, kind=Kind.PARAMETERS)._handle
-    for tensor in group:
-        _become(tensor, wrap(handle, tensor, pager.device))
-
-
-def _become(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Give `tensor` the bytes and the nature of `value`, keeping its identity, attributes and hooks."""
-    is_parameter, gradient = isinstance(tensor, nn.Parameter), tensor.grad if tensor.is_leaf else None
-    if tensor.requires_grad and tensor.is_leaf and _torch_private.has_other_owners(tensor):
-        with torch.enable_grad():
-            torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_stale_graph)
-    own_class = _own_class(tensor)
-    value.requires_grad = tensor.requires_grad
-    attributes = user_attributes(tensor)
-    had_hook = vars(tensor).get("_pages_gradient", False)
-    _torch_private.swap_contents(tensor, value)
-    if isinstance(value, PagedTensor):
-        pager = value._handle.pager
-        paged_class = LargeTensor if is_parameter and is_large(pager, tensor) else PagedTensor
-        new_class = _blend(paged_class, own_class)
-        attributes.update(_handle=value._handle, _is_param=is_parameter, _pages_gradient=had_hook)
+def _page_group(pager: Pager, group: list[torch.Tensor], page: Page) -> None:
+    layouts = {(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in group}
+    if len(layouts) == 1 and sum(isinstance(tensor, nn.Parameter) for tensor in group) <= 1:
+        paged = page(group[0].detach())
+        values = [paged, *(wrap(paged._handle, paged, pager.device) for _ in group[1:])]
     else:
-        new_class = own_class
-    # `value` now has the old contents, which a view or an old graph may keep alive.
-    tensor.__class__, value.__class__ = new_class, type(tensor)
-    tensor.__dict__, value.__dict__ = attributes, dict(vars(tensor))
-    _torch_private.reinstall_hooks(tensor)
-    if gradient is not None:
-        tensor.grad = gradient.to(tensor.device)
-    if isinstance(tensor, PagedTensor) and is_parameter:
-        page_gradient_of(tensor)
-
-
-def _own_class(tensor: torch.Tensor) -> type[torch.Tensor]:
-    """The class that the tensor has, or would have, as a plain one."""
-    if not isinstance(tensor, PagedTensor):
-        return type(tensor)
-    if type(tensor) in (PagedTensor, LargeTensor):
-        return nn.Parameter if tensor._is_param else torch.Tensor
-    return type(tensor).__bases__[1]
-
-
-@functools.cache
-def _blend(paged_class: type[PagedTensor], own_class: type[torch.Tensor]) -> type[torch.Tensor]:
-    """A user's subclass of Parameter keeps its methods."""
-    if own_class in (torch.Tensor, nn.Parameter):
-        return paged_class
-    return type(own_class.__name__, (paged_class, own_class), {})
-
-
-def _refuse_stale_graph(_: object) -> NoReturn:
-    raise OffloadError(
-        "This graph was built before engine.offload(), so its gradients would miss the paged parameters. "
-        "Run the forward pass again."
-    )
+        storage = group[0].untyped_storage()
+        everything = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        handle = paged_copy(pager, everything, pager.device, kind=Kind.PARAMETERS)._handle
+        values = [wrap(handle, tensor, pager.device) for tensor in group]
+    for tensor, value in zip(group, values, strict=True):
+        become(tensor, value)

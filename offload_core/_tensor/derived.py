@@ -108,7 +108,9 @@ def of_elements(call: Call) -> PagedTensor | None:
     options = call.kwargs
     is_here = options.get("device") in (None, lead.device) and options.get("layout") in (None, torch.strided)
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
-    if not (is_here and keeps_layout) or options.get("pin_memory") or not _lacks_room(lead):
+    if not (is_here and keeps_layout) or options.get("pin_memory"):
+        return None
+    if not lacks_room(lead._handle.pager, 4 * lead.numel()):  # the result is taken to be no wider than fp32
         return None
     dtype = _sample(call).dtype
     if op_name(call.op) in ("clone", "_to_copy") and dtype == lead.dtype:
@@ -162,11 +164,9 @@ def _depth(call: Call) -> int:
     return max(work.depth if isinstance(work := t._handle.pending, Derivation) else 0 for t in call.paged)
 
 
-def _lacks_room(lead: PagedTensor) -> bool:
-    """For the result, which is taken to be no wider than fp32."""
-    pager = lead._handle.pager
+def lacks_room(pager: Pager, nbytes: int) -> bool:
     cache = pager.caches.host.arena if pager.device_cache is None else pager.device_cache
-    return pager.is_short or pager.caches.stats.paged_bytes + 4 * lead.numel() > cache.capacity
+    return pager.is_short or pager.caches.stats.paged_bytes + nbytes > cache.capacity
 
 
 def _sample(call: Call) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
 from offload_core._interrupts import interrupts_held
-from offload_core._paging.block import Access
+from offload_core._paging.block import Access, Kind
 from offload_core._tensor import (
     clipping,
     creation,
@@ -24,7 +24,7 @@ from offload_core._tensor import (
 from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.layout import broadcasts_to
 from offload_core._tensor.lazy import head
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, plain_alias
 from offload_core._torch_private import Op
 
 Rule = Callable[[Call], Any]
@@ -110,7 +110,7 @@ def _plan_for(op: Op) -> tuple[Op, Rule, bool]:
 def _rule_for(op: Op) -> Rule:
     name, schema = op_name(op), _torch_private.schema(op)
     if op.namespace in _COLLECTIVE_NAMESPACES:
-        return _refuse_collective
+        return _collective
     # Without autograd, as in inference mode, these arrive whole, and may return views.
     if (composite := _torch_private.composite_kernel(op)) is not None:
         return functools.partial(_decompose, composite)
@@ -175,9 +175,13 @@ def _into_outputs(call: Call) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _refuse_collective(call: Call) -> Any:
+def _collective(call: Call) -> Any:
+    """It holds the memory that it is given until it is done. Weights and gradients would all stay so."""
+    handles = [tensor._handle for tensor in call.paged]
+    if all((h.is_buffer or h.block.kind is Kind.OTHER) and h.block.remote is None for h in handles):
+        return call.invoke([plain_alias(t) if isinstance(t, PagedTensor) else t for t in call.tensors])
     raise UnsupportedError(
-        f"{op_name(call.op)} cannot run on a paged tensor: a collective goes on using memory after it returns. "
+        f"{op_name(call.op)} cannot run on a paged weight or its gradient: a collective goes on using memory after it returns. "
         "To train on several ranks, make the Engine after init_process_group(), and it averages the gradients "
         "of an ordinary loop. For anything else, copy the tensor into a plain one."
     )

@@ -14,12 +14,12 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
-from offload_core._paging.block import Kind, Origin, Window
+from offload_core._paging.block import Access, Kind, Origin, Span, Window
 from offload_core._paging.handle import Handle, Refusal
 from offload_core._paging.pager import Pager
+from offload_core._tensor.addresses import held_by_call, is_asked_by_saver
 from offload_core._tensor.layout import byte_range, first_byte, flat_bytes, is_dense
 from offload_core._tensor.passes import note_use, untraced
-from offload_core._tensor.savers import is_asked_by_saver
 from offload_core._tensor.sharing import Sharing, split_of
 from offload_core._torch_private import Op
 
@@ -39,6 +39,7 @@ class StandIn(torch.Tensor):
 class PagedTensor(torch.Tensor):
     _handle: Handle
     _view_class: ClassVar[type[PagedTensor]]  # of its views and copies
+    _own_class: ClassVar[type[torch.Tensor] | None] = None  # the subclass of Parameter that it stands for
     _is_param = False  # what `isinstance(tensor, nn.Parameter)` asks of a subclass
     _pages_gradient = False
     _sharing: Sharing | None = None
@@ -46,6 +47,11 @@ class PagedTensor(torch.Tensor):
     _take_gradient: Callable[[PagedTensor], bool] | None = None
 
     __torch_function__ = _torch_private.NO_TORCH_FUNCTION
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries replace a parameter with `type(old)(data, **vars(old))`."""
+        options = {name: value for name, value in kwargs.items() if name not in _OWN_ATTRIBUTES}
+        return (cls._own_class or torch.nn.Parameter)(*args, **options)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -103,6 +109,11 @@ class PagedTensor(torch.Tensor):
     @untraced
     def data_ptr(self) -> int:
         is_saving = is_asked_by_saver()  # it only compares the address, so the device need not have the bytes
+        is_short = not (is_saving or self.is_cpu) and self._handle.pager.is_short
+        if is_short and self.numel() and (held := held_by_call()) is not None:
+            if (key := (self._handle, *byte_range(self))) not in held:
+                held[key] = _for_kernel(self)
+            return int(held[key].data_ptr())
         storage = _host_storage(self) if is_saving else _real_storage(self)
         self._handle.pager.hold_for_address(self._handle, for_long=not is_saving)
         return storage.data_ptr() + first_byte(self)
@@ -300,6 +311,20 @@ def adopt(pager: Pager, plain: torch.Tensor, kind: Kind) -> PagedTensor:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether the tensor is just strided bytes, with no behaviour of its own that paging would lose."""
+    kind = type(tensor)
+    return has_plain_bytes(tensor) and (
+        kind is torch.Tensor or kind.__torch_function__ is _torch_private.NO_TORCH_FUNCTION
+    )
+
+
+def own_class(tensor: torch.Tensor) -> type[torch.Tensor]:
+    """The class that the tensor has, or would have, as a plain one."""
+    if not isinstance(tensor, PagedTensor):
+        return type(tensor)
+    return tensor._own_class or (torch.nn.Parameter if tensor._is_param else torch.Tensor)
+
+
+def has_plain_bytes(tensor: torch.Tensor) -> bool:
     return (
         not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
@@ -310,10 +335,6 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
             or _torch_private.is_symbolic_zero(tensor)
         )
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and (
-            type(tensor) is torch.Tensor
-            or type(tensor).__torch_function__ is _torch_private.NO_TORCH_FUNCTION
-        )
     )
 
 
@@ -385,6 +406,22 @@ def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:
     return _host_storage(tensor) if tensor.is_cpu else tensor._handle.pager.lend_on_device(tensor._handle)
 
 
+def _for_kernel(tensor: PagedTensor) -> torch.Tensor:
+    """Device memory with the tensor's bytes. Any but a packed weight may be written, and so is copied back later."""
+    handle, pager, block = tensor._handle, tensor._handle.pager, tensor._handle.block
+    pager.collect_loans()
+    is_packed = tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+    if not is_packed or block.kind is not Kind.PARAMETERS or handle.is_buffer:
+        return plain_over(Window(pager.lend_on_device(handle, until_next_pass=False), 0), tensor)
+    handle.bring_up_to_date()
+    label, span = note_use(pager, "address"), Span(block, *byte_range(tensor), Access.READ, on_device=True)
+    if block.remote is not None:
+        with block.remote.pin(label, span) as window:
+            return plain_over(window, tensor)
+    with pager.pin(label, [span]) as (window,):
+        return plain_over(window, tensor)  # evicting it only drops the cache's own reference
+
+
 @untraced
 def _host_storage(tensor: PagedTensor) -> torch.UntypedStorage:
     return tensor._handle.pager.lend(tensor._handle, only_reads=is_asked_by_saver())
@@ -411,7 +448,7 @@ def _copy_block(tensor: PagedTensor) -> Handle:
 
 def _prepare_set_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
     """`plain.data = paged` copies the wrapper's own storage, so first make that storage real."""
-    if not all(isinstance(t, PagedTensor | StandIn) or is_ordinary(t) for t in (tensor, source)):
+    if not all(isinstance(t, PagedTensor | StandIn) or has_plain_bytes(t) for t in (tensor, source)):
         return False
     if isinstance(tensor, StandIn):
         return True

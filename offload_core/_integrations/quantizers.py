@@ -1,0 +1,105 @@
+"""What transformers' quantizers need in order to load a model within the budgets."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from offload_core._integrations._loads import request
+from offload_core._integrations._patching import Function, wrapped
+from offload_core._loading import check_quantization, is_streamed
+from offload_core._tensor.paged import PagedTensor, new_paged, plain_copy
+from offload_core._tensor.subclasses import page_in_place
+from offload_core._tensor.weights import layer_state
+
+
+@contextlib.contextmanager
+def hooks(modeling_utils: ModuleType) -> Iterator[None]:
+    loading = importlib.import_module("transformers.core_model_loading")
+    mxfp4 = importlib.import_module("transformers.integrations.mxfp4")
+    with (
+        wrapped(modeling_utils, "get_hf_quantizer", _on_the_engines_device),
+        wrapped(modeling_utils, "caching_allocator_warmup", _reserving_nothing),
+        wrapped(loading.WeightConverter, "convert", _paging_the_layer),
+        wrapped(loading.WeightRenaming, "convert", _paging_the_layer),
+        wrapped(mxfp4, "convert_moe_packed_tensors", _expert_by_expert),
+    ):
+        yield
+
+
+def _on_the_engines_device(get_quantizer: Function) -> Function:
+    """There its kernels give the bits that they give without an engine. This comes before any download."""
+    signature = inspect.signature(get_quantizer)
+
+    @functools.wraps(get_quantizer)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        given, wish = call.arguments, request.get()
+        if wish is None:
+            return get_quantizer(*args, **kwargs)
+        config = given["config"]
+        settings = quantization_of(config) or given["quantization_config"]
+        if settings is not None and wish.refuses_quantized:
+            check_quantization(config.name_or_path or "This model", settings)
+        if settings is not None and is_streamed(settings) and given["device_map"] is None:
+            given["device_map"] = {"": wish.pager.device}
+        return get_quantizer(*call.args, **call.kwargs)
+
+    return hook
+
+
+def quantization_of(config: Any) -> Any:
+    parts = config, config.get_text_config(decoder=True)
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
+
+
+def _reserving_nothing(warm_up: Function) -> Function:
+    """It would reserve the whole model's size on the device."""
+
+    @functools.wraps(warm_up)
+    def hook(*args: Any, **kwargs: Any) -> None:
+        if request.get() is None:
+            warm_up(*args, **kwargs)
+
+    return hook
+
+
+def _paging_the_layer(convert: Function) -> Function:
+    """Some quantizers put a weight into its layer themselves, in an object that is no parameter."""
+
+    @functools.wraps(convert)
+    def hook(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        results = convert(self, name, *args, **kwargs)
+        if not results and (wish := request.get()) is not None and kwargs.get("hf_quantizer") is not None:
+            layer = kwargs["model"].get_submodule(name.rpartition(".")[0])
+            for _, tensor in (*layer.named_parameters(recurse=False), *layer_state(layer)):
+                page_in_place(wish.pager, tensor)
+        return results
+
+    return hook
+
+
+def _expert_by_expert(dequantize: Function) -> Function:
+    """It makes its result in plain memory, and one layer's experts take gigabytes."""
+
+    @functools.wraps(dequantize)
+    def hook(blocks: torch.Tensor, scales: torch.Tensor, **options: Any) -> Any:
+        if not isinstance(blocks, PagedTensor):
+            return dequantize(blocks, scales, **options)
+        stack = None
+        for index, pair in enumerate(zip(blocks.split(1), scales.split(1), strict=True)):
+            (expert,) = dequantize(
+                *(plain_copy(t) if isinstance(t, PagedTensor) else t for t in pair), **options
+            )
+            if stack is None:
+                layout = torch.empty(len(blocks), *expert.shape, dtype=expert.dtype, device="meta")
+                stack = new_paged(blocks._handle.pager, layout, blocks.device)
+            stack[index] = expert
+        return stack
+
+    return hook

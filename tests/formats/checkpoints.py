@@ -1,0 +1,118 @@
+"""Small models in the quantized formats in which large ones are published."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCABULARY = 128
+
+
+def llama(width=128, layers=3):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+    )
+    return transformers.LlamaForCausalLM(config).bfloat16()
+
+
+def gpt_oss(width=128, layers=3):
+    torch.manual_seed(0)
+    config = transformers.GptOssConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=16,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+    )
+    return transformers.GptOssForCausalLM(config).bfloat16()
+
+
+def nf4(**options):
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16, **options
+    )
+
+
+def torchao_int8():
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return transformers.TorchAoConfig(Int8WeightOnlyConfig())
+
+
+WHILE_LOADING = {
+    "nf4": nf4,
+    "nf4-nested": lambda: nf4(bnb_4bit_use_double_quant=True),
+    "int8": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
+    "torchao": torchao_int8,
+}
+FORMATS = [*WHILE_LOADING, "fp8", "mxfp4", "W4A16", "FP8_DYNAMIC"]
+LIBRARIES = {"fp8": "accelerate", "mxfp4": "accelerate", "torchao": "torchao"}
+LIBRARIES |= dict.fromkeys(["nf4", "nf4-nested", "int8"], "bitsandbytes")
+LIBRARIES |= dict.fromkeys(["W4A16", "FP8_DYNAMIC"], "compressed_tensors")
+
+
+def save(name, folder, **sizes):
+    model = gpt_oss(**sizes) if name == "mxfp4" else llama(**sizes)
+    if name in ("W4A16", "FP8_DYNAMIC"):
+        _save_compressed(model, name, folder)
+        return
+    model.save_pretrained(folder)
+    if name in WHILE_LOADING:
+        options = {"quantization_config": WHILE_LOADING[name](), "device_map": "cpu"}
+        type(model).from_pretrained(folder, **options).save_pretrained(folder)
+    elif name == "fp8":
+        _rewrite(folder, _to_fp8, quant_method="fp8", weight_block_size=[32, 32], activation_scheme="dynamic")
+    elif name == "mxfp4":
+        _rewrite(folder, _to_mxfp4, quant_method="mxfp4")
+
+
+def _rewrite(folder, convert, **settings):
+    """For the formats that transformers makes only on a GPU."""
+    weights = load_file(folder / "model.safetensors")
+    converted = {key: value for name, weight in weights.items() for key, value in convert(name, weight).items()}
+    save_file(converted, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": settings}))
+
+
+def _to_fp8(name, weight):
+    if not name.endswith("proj.weight"):
+        return {name: weight}
+    blocks = weight.float().view(len(weight) // 32, 32, -1, 32)
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    packed = (blocks / scales).to(torch.float8_e4m3fn).view(weight.shape)
+    return {name: packed, f"{name}_scale_inv": scales.squeeze((1, 3))}
+
+
+def _to_mxfp4(name, weight):
+    if not name.endswith("_proj"):
+        return {name: weight}
+    groups = (len(weight), weight.size(2), weight.size(1) // 32)
+    return {
+        f"{name}_blocks": torch.randint(256, (*groups, 16), dtype=torch.uint8),
+        f"{name}_scales": torch.randint(118, 122, groups, dtype=torch.uint8),
+    }
+
+
+def _save_compressed(model, scheme, folder):
+    from compressed_tensors import ModelCompressor, QuantizationConfig
+    from compressed_tensors.quantization import apply_quantization_config
+
+    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.uniform_(0.005, 0.01)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(str(folder))
