@@ -18,9 +18,10 @@ from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
 from offload_core._folders import Folder, checkpoint_folder, swap_folders
+from offload_core._integrations import pipelines
 from offload_core._integrations._loads import streaming
-from offload_core._integrations.kv_cache import page_kv_caches
 from offload_core._integrations._owners import note_owner
+from offload_core._integrations.kv_cache import page_kv_caches
 from offload_core._integrations.trainers import watch_trainers
 from offload_core._loading import require_transformers
 from offload_core._optim.hooks import watch_optimizers
@@ -40,7 +41,7 @@ from offload_core._sizes import parse_size
 from offload_core._storage.swap import SwapSpace
 from offload_core._tensor.convert import offload_module
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M")  # a module, or a pipeline of diffusers
 Size = int | float | str
 
 _KINDS = {kind.value: kind for kind in Kind} | {
@@ -132,22 +133,27 @@ class Engine:
         return self._pager.device
 
     def offload(self, module: M) -> M:
-        """Page the module's parameters in place, and return it. Call it again after adding parameters."""
-        if not isinstance(module, nn.Module):
-            raise ConfigError(f"offload() takes a torch.nn.Module, not {type(module).__name__}.")
+        """Page a module or a diffusers pipeline in place, and return it. Call it again after adding parameters."""
+        if not (isinstance(module, nn.Module) or pipelines.is_pipeline(module)):
+            raise ConfigError(
+                f"offload() takes a torch.nn.Module or a pipeline, not {type(module).__name__}."
+            )
         self._pager.check_usable()
-        if self._team is None:
-            offload_module(self._pager, module)
-        else:
-            self._team.registry.offload(module)
-        page_kv_caches(self._pager, module)
-        note_owner(self, module)
+        for model in [module] if isinstance(module, nn.Module) else pipelines.models_to_page(module):
+            if self._team is None:
+                offload_module(self._pager, model)
+            else:
+                self._team.registry.offload(model)
+            page_kv_caches(self._pager, model)
+            pipelines.watch_autoencoders(self._pager, model)
+            note_owner(self, model)
         return module
 
     def from_pretrained(self, name_or_folder: Folder, model_class: Any = None, **kwargs: Any) -> Any:
-        """Load a transformers model without ever holding it in memory.
+        """Load a model of transformers or diffusers, or a pipeline, without ever holding it in memory.
 
-        `model_class` defaults to `AutoModelForCausalLM`; `kwargs` go to its `from_pretrained`.
+        `kwargs` go to the `from_pretrained` of `model_class`. Causal language models, vision-language models
+        and whatever diffusers has saved need no class.
         """
         require_transformers()
         from offload_core._loading.pretrained import load_pretrained

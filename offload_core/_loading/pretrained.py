@@ -1,6 +1,8 @@
 """Calls a model class's own `from_pretrained`, and says in our words why it failed."""
 
 import contextlib
+import importlib.util
+import json
 import os
 import traceback
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import StrictDataclassError
 
 from offload_core._errors import ConfigError, LoadError, OffloadError
@@ -22,10 +25,12 @@ _PLACEMENT_OPTIONS = (
     "gguf_file",
     "max_memory",
     "offload_folder",
+    "parallel_config",
     "state_dict",
     "tp_plan",
     "tp_size",
 )
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "token")
 
 
 def load_pretrained(name: str, model_class: Any, device: torch.device, options: dict[str, Any]) -> Any:
@@ -36,9 +41,48 @@ def load_pretrained(name: str, model_class: Any, device: torch.device, options: 
             raise ConfigError(
                 f"{option} cannot be used here: the engine reads and places the weights. Leave it out."
             )
-    name, model_class = os.path.expanduser(name), model_class or transformers.AutoModelForCausalLM
+    if model_class is not None and not hasattr(model_class, "from_pretrained"):
+        raise ConfigError(f"model_class takes a class that has from_pretrained, not {model_class!r}.")
+    name = os.path.expanduser(name)
+    try:
+        return _load(name, model_class or transformers.AutoModelForCausalLM, options)
+    except LoadError as error:
+        # Only now, so that a language model costs no further requests to the Hub.
+        if model_class is not None or (model_class := _other_class(name, options, error)) is None:
+            raise
+    return _load(name, model_class, options)
+
+
+def _load(name: str, model_class: Any, options: dict[str, Any]) -> Any:
     with explaining_failure(name, model_class):
         return model_class.from_pretrained(name, **options)
+
+
+def _other_class(name: str, options: dict[str, Any], error: LoadError) -> Any:
+    """The class that chooses by the files, for a model that is no causal language model."""
+    subfolder, index = options.get("subfolder") or "", _read_json(name, "model_index.json", options)
+    is_pipeline, config = bool(index) and not subfolder, os.path.join(subfolder, "config.json")
+    if is_pipeline or subfolder in index or "_class_name" in _read_json(name, config, options):
+        if importlib.util.find_spec("diffusers") is None:
+            raise LoadError(f"{name} was saved by diffusers, which is not installed: pip install diffusers.")
+        diffusers = importlib.import_module("diffusers")
+        return diffusers.DiffusionPipeline if is_pipeline else diffusers.AutoModel
+    refused = _variable(error.__cause__ or error, "from_pretrained", "config")
+    sees_images = type(refused) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return (
+        transformers.AutoModelForImageTextToText
+        if sees_images and "Pass a model_class" in str(error)
+        else None
+    )
+
+
+def _read_json(name: str, file: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Empty on any failure, which the first attempt to load has explained better."""
+    with contextlib.suppress(Exception):
+        hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+        path = Path(name, file) if os.path.exists(name) else Path(hf_hub_download(name, file, **hub_options))
+        return dict(json.loads(path.read_bytes()))
+    return {}
 
 
 @contextlib.contextmanager
@@ -54,7 +98,7 @@ def explaining_failure(name: str, model_class: Any) -> Iterator[None]:
 
 
 def _explain(name: str, model_class: Any, error: Exception) -> OffloadError | None:
-    """transformers raises the same few types at every stage, so the functions that it was in tell them apart."""
+    """The libraries raise the same few types at every stage, so the functions that they were in tell them apart."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     stages = {frame.f_code.co_name for frame in frames}
     reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
@@ -68,14 +112,14 @@ def _explain(name: str, model_class: Any, error: Exception) -> OffloadError | No
         return LoadError(
             f"The index of the shards of {name} cannot be used ({reason}). Download or copy the model again."
         )
-    if "_get_resolved_checkpoint_files" in stages:
+    if stages & {"_get_resolved_checkpoint_files", "_get_checkpoint_shard_files", "_get_model_file"}:
         return LoadError(_explain_missing_weights(name, error, reason))
     report = _variable(error, "log_state_dict_report", "loading_info")
     # transformers catches what an op raises, a full swap disk included, and keeps only its traceback's text.
     for weight, text in getattr(report, "conversion_errors", {}).items():
         cause = "".join(text.strip().splitlines()[-2:-1]) or text
         return LoadError(f"Cannot convert {weight} of {name}: {cause}")
-    if isinstance(error, RuntimeError) and "ignore_mismatched_sizes" in str(error):
+    if isinstance(error, RuntimeError | ValueError) and "ignore_mismatched_sizes" in str(error):
         return LoadError(
             f"The weights of {name} do not have the shapes that the config asks for. Use the config that they "
             "were saved with, or pass ignore_mismatched_sizes=True to start those weights afresh."
@@ -101,7 +145,10 @@ def _variable(error: BaseException, function: str, name: str) -> Any:
 
 
 def _explain_missing_model(name: str, reason: str) -> str:
-    if os.path.isdir(name) and not any(Path(name).glob("*config.json")):
+    is_pipeline = Path(name, "model_index.json").exists()
+    if is_pipeline and "config.json" in reason:
+        return f"{name} is a pipeline ({reason}). Leave model_class out, or name a part as subfolder=."
+    if os.path.isdir(name) and not is_pipeline and not any(Path(name).glob("*config.json")):
         return f"The folder {name} has no config.json. Give a folder that save_pretrained() wrote."
     if os.path.exists(name):
         return f"Cannot load a model from {name}: {reason}."
