@@ -20,6 +20,11 @@ class Request:
     pager: Pager
     refuses_quantized: bool
     may_move_to: torch.device | None = None
+    is_unplaced: bool = False  # whether the program has left the choice of device to the library
+
+
+class PlacedElsewhere(Exception):
+    """The library has chosen another device than the engine's. The argument is its `device_map`."""
 
 
 request: ContextVar[Request | None] = ContextVar("request", default=None)

@@ -27,6 +27,13 @@ def wrapped(owner: object, name: str, wrap: Callable[[Function], Function]) -> I
         setattr(owner, name, original)
 
 
+def wrapped_if_there(
+    owner: object, name: str, wrap: Callable[[Function], Function]
+) -> contextlib.AbstractContextManager[None]:
+    """For a hook that only saves memory, and so must not stop another version of the library from importing."""
+    return wrapped(owner, name, wrap) if hasattr(owner, name) else contextlib.nullcontext()
+
+
 class ModulePatch(importlib.abc.MetaPathFinder):
     """A context manager that any number of threads may be in. A module imported meanwhile is patched then."""
 

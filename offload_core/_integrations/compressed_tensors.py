@@ -2,27 +2,50 @@
 
 import contextlib
 import functools
+import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
+from offload_core._integrations._patching import Function, ModulePatch, wrapped_if_there
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.unpacked import unpacked
 
-
-def _hooks(module: ModuleType) -> contextlib.AbstractContextManager[None]:
-    return wrapped(module.BaseCompressor, "decompress_module", _for_each_read)
+_BASE = "compressed_tensors.compressors.base"
 
 
-patch = ModulePatch("compressed_tensors.compressors.base", _hooks)
+@contextlib.contextmanager
+def _hooks(module: ModuleType) -> Iterator[None]:
+    with (
+        wrapped_if_there(sys.modules[_BASE].BaseCompressor, "decompress_module", _for_each_read),
+        wrapped_if_there(module, "from_accelerate", _unless_paged),
+    ):
+        yield
+
+
+patch = ModulePatch("compressed_tensors.compressors.model_compressors.model_compressor", _hooks)
+
+
+def _is_paged(module: torch.nn.Module) -> bool:
+    return any(isinstance(weight, PagedTensor) for weight in module.parameters())
+
+
+def _unless_paged(offload: Function) -> Function:
+    """It would put every layer under the library's own offloading."""
+
+    @functools.wraps(offload)
+    def hook(model: torch.nn.Module) -> Any:
+        return ({}, None) if _is_paged(model) else offload(model)
+
+    return hook
 
 
 def _for_each_read(decompress_module: Function) -> Function:
     @functools.wraps(decompress_module)
     def hook(compressor: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(weight, PagedTensor) for weight in module.parameters(recurse=False)):
+        if _is_paged(module):
             compressor = _lazy(compressor)
         return decompress_module(compressor, module, *args, **kwargs)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
+from offload_core._integrations._patching import Function, ModulePatch, wrapped, wrapped_if_there
 from offload_core._paging.block import Kind
 from offload_core._sizes import MIB
 from offload_core._tensor.call import budget_of
@@ -40,7 +40,7 @@ def _page_state(weight: PagedTensor, *state: torch.Tensor | None) -> None:
 
 
 def _bitsandbytes_hooks(module: ModuleType) -> contextlib.AbstractContextManager[None]:
-    return wrapped(module, "optimizer_update_8bit_blockwise", _in_blocks)
+    return wrapped_if_there(module, "optimizer_update_8bit_blockwise", _in_blocks)
 
 
 def _in_blocks(update: Function) -> Function:

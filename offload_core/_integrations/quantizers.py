@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from offload_core._integrations._loads import request
-from offload_core._integrations._patching import Function, wrapped
-from offload_core._loading import check_quantization, is_streamed
+from offload_core._integrations._loads import PlacedElsewhere, request
+from offload_core._integrations._patching import Function, wrapped, wrapped_if_there
+from offload_core._loading import check_quantization, is_streamed, names_device
 from offload_core._tensor.paged import PagedTensor, new_paged, plain_copy
 from offload_core._tensor.subclasses import page_in_place
 from offload_core._tensor.weights import layer_state
@@ -24,10 +24,10 @@ def hooks(modeling_utils: ModuleType) -> Iterator[None]:
     mxfp4 = importlib.import_module("transformers.integrations.mxfp4")
     with (
         wrapped(modeling_utils, "get_hf_quantizer", _on_the_engines_device),
-        wrapped(modeling_utils, "caching_allocator_warmup", _reserving_nothing),
+        wrapped_if_there(modeling_utils, "caching_allocator_warmup", _reserving_nothing),
         wrapped(loading.WeightConverter, "convert", _paging_the_layer),
         wrapped(loading.WeightRenaming, "convert", _paging_the_layer),
-        wrapped(mxfp4, "convert_moe_packed_tensors", _expert_by_expert),
+        wrapped_if_there(mxfp4, "convert_moe_packed_tensors", _expert_by_expert),
     ):
         yield
 
@@ -38,17 +38,19 @@ def _on_the_engines_device(get_quantizer: Function) -> Function:
 
     @functools.wraps(get_quantizer)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given, wish = call.arguments, request.get()
+        given, wish = signature.bind(*args, **kwargs).arguments, request.get()
         if wish is None:
             return get_quantizer(*args, **kwargs)
         config = given["config"]
         settings = quantization_of(config) or given["quantization_config"]
         if settings is not None and wish.refuses_quantized:
             check_quantization(config.name_or_path or "This model", settings)
+        quantizer, config, device_map = get_quantizer(*args, **kwargs)
         if settings is not None and is_streamed(settings) and given["device_map"] is None:
-            given["device_map"] = {"": wish.pager.device}
-        return get_quantizer(*call.args, **call.kwargs)
+            if wish.is_unplaced and device_map is not None and not names_device(device_map, wish.pager.device):
+                raise PlacedElsewhere(device_map)
+            device_map = {"": wish.pager.device}
+        return quantizer, config, device_map
 
     return hook
 

@@ -24,10 +24,10 @@ from offload_core._engine import Engine
 from offload_core._errors import UnsupportedError
 from offload_core._folders import swap_folders
 from offload_core._integrations import ddp
-from offload_core._integrations._loads import Request, requesting
+from offload_core._integrations._loads import PlacedElsewhere, Request, requesting
 from offload_core._integrations._patching import Function
 from offload_core._integrations.deepspeed import engine_options, zero3_config
-from offload_core._loading import QuantizedError
+from offload_core._loading import QuantizedError, is_streamed
 from offload_core._ranks import is_data_parallel
 from offload_core._ranks.process_group import has_other_ranks, select_device
 from offload_core._run.report import Report
@@ -35,19 +35,12 @@ from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._sizes import format_size
 from offload_core._tensor.convert import provisional
 from offload_core._tensor.layout import CPU
-from offload_core._tensor.paged import PagedTensor, is_ordinary
+from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.weights import is_pageable, is_wrapper, with_parts
 
 _ANY_DEVICE = ("auto", "balanced", "balanced_low_0", "sequential")
 # With these the library stores or splits the weights in a way of its own.
-_OWN_PLACEMENTS = (
-    "device_mesh",
-    "distributed_config",
-    "gguf_file",
-    "parallel_config",
-    "quantization_config",
-    "tp_plan",
-    "tp_size",
-)
+_OWN_PLACEMENTS = ("device_mesh", "distributed_config", "gguf_file", "parallel_config", "tp_plan", "tp_size")
 
 _is_paused = ContextVar("is_paused", default=False)
 
@@ -79,12 +72,16 @@ class Placement:
                 hasattr(args[0], "config_class") and zero3_config() is not None
             )  # transformers' own rule
             engine = self.shared_engine() if is_zero3 else self._engine(device)
-            wish = Request(engine._pager, refuses_quantized=True, may_move_to=get_accelerator().device)
-            with contextlib.suppress(QuantizedError), _paused():
-                with engine.init(), requesting(wish):
-                    loaded = from_pretrained(*args, **{**kwargs, "device_map": None})
-                self.count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
-                return loaded
+            is_unplaced = kwargs.get("device_map") is None and not is_zero3
+            wish = Request(engine._pager, True, get_accelerator().device, is_unplaced)
+            try:
+                with contextlib.suppress(QuantizedError), _paused():
+                    with engine.init(), requesting(wish):
+                        loaded = from_pretrained(*args, **{**kwargs, "device_map": None})
+                    self.count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
+                    return loaded
+            except PlacedElsewhere as choice:
+                return self.load(from_pretrained, args, {**kwargs, "device_map": choice.args[0]})
         with _paused():
             return from_pretrained(*args, **kwargs)
 
@@ -137,13 +134,13 @@ class Placement:
         return not (_is_paused.get() or is_building() or torch.utils.data.get_worker_info())
 
     def _can_page(self, module: nn.Module) -> bool:
-        weights = list(module.parameters())
+        weights = _weights_of(module)
         return (
             self._is_active()
             and all(
                 weight._handle.pager in provisional
                 if isinstance(weight, PagedTensor)
-                else is_ordinary(weight)
+                else is_pageable(weight)
                 for weight in weights
             )
             and any(weight.nbytes >= MIN_PAGED_BYTES for weight in weights)
@@ -159,7 +156,7 @@ class Placement:
         return _with_index(device) == own
 
     def _home_of(self, module: nn.Module) -> Engine | None:
-        pagers = {weight._handle.pager for weight in module.parameters() if isinstance(weight, PagedTensor)}
+        pagers = {weight._handle.pager for weight in _weights_of(module) if isinstance(weight, PagedTensor)}
         return next((engine for engine in list(self._engines.values()) if engine._pager in pagers), None)
 
     def _engine(self, device: torch.device, *, is_shared: bool = False) -> Engine:
@@ -181,9 +178,10 @@ class Placement:
         self.count(module, engine)
 
     def count(self, module: nn.Module, engine: Engine) -> None:
-        report, weights = self._report, [w for w in module.parameters() if isinstance(w, PagedTensor)]
+        report, weights = self._report, [w for w in _weights_of(module) if isinstance(w, PagedTensor)]
         if not weights:
             return
+        weights = list({weight._handle: weight for weight in reversed(weights)}.values())
         new = [weight for weight in weights if weight not in self._counted]
         self._counted.update(dict.fromkeys(new))
         report.nbytes += sum(weight.nbytes for weight in new)
@@ -197,6 +195,10 @@ class Placement:
         if has_other_ranks():
             report.place += f", on rank {dist.get_rank()} of {dist.get_world_size()}"
             report.is_due &= dist.get_rank() == 0
+
+
+def _weights_of(module: nn.Module) -> list[torch.Tensor]:
+    return [weight for _, weight in with_parts(module.named_parameters()) if not is_wrapper(weight)]
 
 
 def _can_share(module: nn.Module, call: inspect.BoundArguments) -> bool:
@@ -231,10 +233,11 @@ def _device_of_map(device_map: Any) -> torch.device | None:
 
 
 def _needs_plain_weights(module: nn.Module) -> bool:
-    """TorchScript, quantized layers, accelerate's own offloading, and memory that other processes see."""
+    """TorchScript, some quantized formats, accelerate's own offloading, and memory that other processes see."""
+    quantizer = vars(module).get("hf_quantizer")
     return (
         isinstance(module, torch.jit.ScriptModule)
-        or vars(module).get("hf_quantizer") is not None
+        or (quantizer is not None and not is_streamed(quantizer.quantization_config))
         or "_hf_hook" in vars(module)
         or any(weight.is_cpu and weight.is_shared() for weight in module.parameters(recurse=False))
     )

@@ -7,9 +7,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 VOCABULARY = 128
+TOKENS = torch.randint(VOCABULARY, (2, 16), generator=torch.Generator().manual_seed(0))
 
 
-def llama(width=128, layers=3):
+def llama(width=128, layers=2):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
@@ -21,7 +22,7 @@ def llama(width=128, layers=3):
     return transformers.LlamaForCausalLM(config).bfloat16()
 
 
-def gpt_oss(width=128, layers=3):
+def gpt_oss(width=128, layers=2):
     torch.manual_seed(0)
     config = transformers.GptOssConfig(
         vocab_size=VOCABULARY,
@@ -59,6 +60,35 @@ FORMATS = [*WHILE_LOADING, "fp8", "mxfp4", "W4A16", "FP8_DYNAMIC"]
 LIBRARIES = {"fp8": "accelerate", "mxfp4": "accelerate", "torchao": "torchao"}
 LIBRARIES |= dict.fromkeys(["nf4", "nf4-nested", "int8"], "bitsandbytes")
 LIBRARIES |= dict.fromkeys(["W4A16", "FP8_DYNAMIC"], "compressed_tensors")
+
+
+def load_plain(folder, device="cpu", **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, device_map={"": device}, use_kernels=False, **options
+    )
+
+
+def passes(model):
+    """Gradients reach the inputs, whatever is frozen. Evaluation comes last, since it may repack the weights."""
+    tokens = TOKENS.to(model.device)
+    inputs = model.get_input_embeddings()(tokens).detach().requires_grad_()
+    outputs = model.requires_grad_(False).train()(inputs_embeds=inputs, labels=tokens)
+    outputs.loss.backward()
+    with torch.no_grad():
+        return [outputs.logits, inputs.grad, model.eval()(tokens).logits, model(tokens).logits]
+
+
+def with_lora(model, rank=4):
+    import peft
+
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, config).train()
+
+
+def language_loss(model, _step=0):
+    tokens = TOKENS.to(model.device)
+    return model(input_ids=tokens, labels=tokens).loss
 
 
 def save(name, folder, **sizes):

@@ -1,42 +1,24 @@
 """Quantized models give the numbers that their libraries give without an engine."""
 
-import functools
+import json
+import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
+from safetensors.torch import load_file
 
+import offload_core
 from offload_core._tensor.weights import is_wrapper, named_weights
 from tests.core.support import assert_same, is_paged
 from tests.formats import checkpoints
-from tests.formats.checkpoints import FORMATS, WHILE_LOADING
-
-TOKENS = torch.randint(checkpoints.VOCABULARY, (2, 16), generator=torch.Generator().manual_seed(0))
+from tests.formats.checkpoints import FORMATS, TOKENS, WHILE_LOADING, load_plain, passes
 
 
-@pytest.fixture(scope="session")
-def saved(tmp_path_factory):
-    @functools.cache
-    def folder_of(name):
-        pytest.importorskip(checkpoints.LIBRARIES.get(name, "torch"))
-        checkpoints.save(name, folder := tmp_path_factory.mktemp(name))
-        return folder
-
-    return folder_of
-
-
-def load_plain(folder, device, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, device_map={"": device}, use_kernels=False, **options)
-
-
-def passes(model):
-    """Gradients reach the inputs, whatever is frozen. Evaluation comes last, since it may repack the weights."""
-    tokens = TOKENS.to(model.device)
-    inputs = model.get_input_embeddings()(tokens).detach().requires_grad_()
-    outputs = model.requires_grad_(False).train()(inputs_embeds=inputs, labels=tokens)
-    outputs.loss.backward()
-    with torch.no_grad():
-        return [outputs.logits, inputs.grad, model.eval()(tokens).logits, model(tokens).logits]
+def oracle(folder, engine, **options):
+    """compressed-tensors refuses sim, whose kernels are the host's."""
+    is_refused = engine.device.type == "sim" and "compressed-tensors" in (folder / "config.json").read_text()
+    return load_plain(folder, "cpu" if is_refused else engine.device, **options)
 
 
 def assert_large_weights_are_paged(model):
@@ -49,7 +31,7 @@ def test_a_checkpoint_is_streamed(any_engine, saved, name, caplog):
     engine = any_engine("256KiB", min_paged_bytes=1024)
     model = engine.from_pretrained(saved(name))
     assert_large_weights_are_paged(model)
-    assert_same(passes(model), passes(load_plain(saved(name), engine.device)))
+    assert_same(passes(model), passes(oracle(saved(name), engine)))
     assert_large_weights_are_paged(model)
     assert engine.stats().bytes_read > 0 and "stays in memory" not in caplog.text
 
@@ -62,3 +44,62 @@ def test_quantizing_while_loading(any_engine, saved, name):
     assert_large_weights_are_paged(model)
     expected = load_plain(saved("bf16"), engine.device, quantization_config=WHILE_LOADING[name]())
     assert_same(passes(model), passes(expected))
+
+
+@pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao"])
+def test_a_model_that_is_in_memory_is_offloaded_moved_and_generates(any_engine, saved, name):
+    engine = any_engine("256KiB", min_paged_bytes=1024)
+    model = engine.offload(load_plain(saved(name)))
+    torch.nn.Module.to(model, engine.device)
+    assert_large_weights_are_paged(model)
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    tokens, expected = TOKENS[:1].to(engine.device), load_plain(saved(name), engine.device)
+    assert_same(model.generate(tokens, **options).logits, expected.generate(tokens, **options).logits)
+
+
+@pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao", "W4A16"])
+def test_save_pretrained_writes_what_it_writes_without_an_engine(cpu_engine, saved, name, tmp_path):
+    cpu_engine(min_paged_bytes=1024).from_pretrained(saved(name)).save_pretrained(tmp_path / "paged")
+    load_plain(saved(name)).save_pretrained(tmp_path / "plain")
+    assert_same(*(load_file(tmp_path / each / "model.safetensors") for each in ("paged", "plain")))
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
+def test_dequantizing_while_loading(cpu_engine, saved, name):
+    kind = transformers.Mxfp4Config if name == "mxfp4" else transformers.FineGrainedFP8Config
+    model = cpu_engine().from_pretrained(saved(name), quantization_config=kind(dequantize=True))
+    expected = load_plain(saved(name), quantization_config=kind(dequantize=True))
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao", "W4A16"])
+def test_a_checkpoint_restores_packed_weights(cpu_engine, saved, name, tmp_path):
+    engine = cpu_engine(min_paged_bytes=1024)
+    model, other = (engine.from_pretrained(saved(name)) for _ in range(2))
+    engine.save_checkpoint(tmp_path / "saved", model)
+    with torch.no_grad():
+        for weight in named_weights(other).values():
+            if is_paged(weight):
+                weight.data.zero_()
+    engine.load_checkpoint(tmp_path / "saved", other)
+    assert_same(passes(other), passes(load_plain(saved(name))))
+
+
+def test_a_checkpoint_with_other_scales_is_refused_or_restored_whole(cpu_engine, saved, tmp_path):
+    engine = cpu_engine(min_paged_bytes=1024)
+    other = checkpoints.llama()
+    other.model.layers[0].mlp.up_proj.weight.data *= 3
+    other.save_pretrained(tmp_path / "other")
+    model = engine.from_pretrained(tmp_path / "other", quantization_config=WHILE_LOADING["nf4-nested"]())
+    engine.save_checkpoint(tmp_path / "saved", engine.from_pretrained(saved("nf4-nested")))
+    with pytest.raises(offload_core.CheckpointError, match="quantized from other values"):
+        engine.load_checkpoint(tmp_path / "saved", model)
+
+
+def test_another_method_is_refused_by_name(cpu_engine, saved, tmp_path):
+    folder = shutil.copytree(saved("bf16"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(offload_core.LoadError, match="quantized with gptq.*bitsandbytes"):
+        cpu_engine().from_pretrained(folder)

@@ -1,0 +1,116 @@
+"""The general rules for what is paged, on classes that belong to no library."""
+
+import ctypes
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from tests.core.support import KIB, assert_same, is_paged, twins
+
+
+class Scaled(torch.Tensor):
+    """A wrapper subclass: int8 values and a scale for each row."""
+
+    def __new__(cls, codes, scales):
+        return cls._make_wrapper_subclass(cls, codes.shape, dtype=scales.dtype, device=codes.device)
+
+    def __init__(self, codes, scales):
+        self.codes, self.scales = codes, scales
+
+    def __tensor_flatten__(self):
+        return ["codes", "scales"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Scaled(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        if op is torch.ops.aten.detach.default:
+            return Scaled(args[0].codes, args[0].scales)
+        return op(*tree_map_only(Scaled, lambda t: t.codes.float() * t.scales, args), **kwargs or {})
+
+
+def test_the_inner_tensors_of_a_subclass(any_engine):
+    engine, layer = any_engine(), nn.Linear(128, 128)
+    codes, scales = torch.randint(-99, 99, (128, 128), dtype=torch.int8), torch.rand(128, 1)
+    layer.weight = weight = nn.Parameter(Scaled(codes.clone(), scales.clone()), requires_grad=False)
+    inputs = torch.randn(4, 128)
+    expected = nn.functional.linear(inputs, codes.float() * scales, layer.bias)
+    engine.offload(layer)
+    assert layer.weight is weight and weight.device == engine.device and is_paged(weight.codes)
+    assert_same(layer(inputs.to(engine.device)), expected, 1e-4)
+
+
+class WithTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(128, 128)
+        self.register_buffer("table", torch.randn(128, 128))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.table[0] += 1
+        return self.layer(x @ self.table.clone())
+
+
+def test_a_large_buffer_is_paged_and_may_change(any_engine):
+    engine = any_engine()
+    expected, actual = twins(engine, WithTable())
+    assert is_paged(actual.table) and not is_paged(actual.calls)
+    inputs = torch.randn(4, 128).to(engine.device)
+    for _ in range(2):
+        assert_same(actual(inputs), expected(inputs))
+        engine.release()
+    assert_same(actual.state_dict(), expected.state_dict())
+
+
+def test_what_stays_in_memory_is_reported_once(cpu_engine, caplog):
+    engine, model = cpu_engine(), nn.Sequential(nn.Linear(8, 8))
+    model[0].table, model[0].small = torch.zeros(512, 512), torch.zeros(8)
+    model.register_buffer("graph", torch.ones(512, 1024).to_sparse())
+    engine.offload(engine.offload(model))
+    (message,) = caplog.messages
+    assert "3.0 MiB stays in memory" in message and "graph (2.0 MiB), 0.table (1.0 MiB)." in message
+
+
+def test_empty_weights_inside_init(cpu_engine):
+    accelerate = pytest.importorskip("accelerate")
+    with cpu_engine().init(), accelerate.init_empty_weights():
+        layer = nn.Linear(128, 128)
+    assert layer.weight.is_meta and type(layer.weight) is nn.Parameter
+
+
+class TakesAddresses(nn.Module):
+    """Stands for a native kernel."""
+
+    def __init__(self, seen):
+        super().__init__()
+        self.packed = nn.Parameter(torch.randint(256, (64 * KIB,), dtype=torch.uint8), requires_grad=False)
+        self.seen = seen
+
+    def forward(self, x):
+        self.seen.append(self.packed.data_ptr())
+        return x + self.packed[-1]
+
+
+def test_an_address_holds_a_weight_on_the_device_only_for_its_layer(cpu_engine):
+    engine, seen = cpu_engine("4MiB", accelerator="sim", device_memory="256KiB"), []
+    model = engine.offload(nn.Sequential(*(TakesAddresses(seen) for _ in range(32))))
+    held = []
+    for layer in model:
+        layer.register_forward_hook(lambda *_: held.append(torch.sim.memory_allocated()))
+    before, written = torch.sim.memory_allocated(), engine.stats()
+    for _ in range(2):
+        model(torch.zeros(1, device=engine.device))
+    assert all(seen) and max(held) - before <= 512 * KIB  # the weights are 2 MiB
+
+
+def test_importing_us_imports_none_of_the_libraries():
+    libraries = {"bitsandbytes", "compressed_tensors", "diffusers", "peft", "torchao", "transformers"}
+    source = f"import sys, offload_core; offload_core.Engine; print(sorted({libraries} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "[]"
