@@ -2,17 +2,21 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import peft
+import PIL.Image
 import pytest
 import tokenizers
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.formats import pipelines
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -106,6 +110,23 @@ def test_generation(run_paged, tiny_model):
     inputs = tokenizer("Virtual memory is", return_tensors="pt")
     tokens = AutoModelForCausalLM.from_pretrained(tiny_model).generate(**inputs, max_new_tokens=20)
     assert run_paged("generation.py").startswith(tokenizer.decode(tokens[0]) + "\n")
+
+
+def test_diffusion(tmp_path, monkeypatch, capsys):
+    """In this process, since importing diffusers takes longer than drawing."""
+    torch.manual_seed(0)
+    (pipe := pipelines.unet_pipeline()).save_pretrained(tmp_path / "tiny")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["diffusion.py", "tiny", "--host-memory", "256KiB", "--steps", "2"])
+    runpy.run_path(EXAMPLES / "diffusion.py", run_name="__main__")
+    assert re.match(r"[1-9][\d,]+ bytes were read", capsys.readouterr().out)
+    pipe.text_encoder.eval()
+    (expected,) = pipe(
+        pipelines.PROMPT, num_inference_steps=2, generator=torch.Generator().manual_seed(0)
+    ).images
+    drawn = PIL.Image.open("build/diffusion.png")
+    assert list(drawn.tobytes()) == pytest.approx(list(expected.tobytes()), abs=1)
 
 
 def test_tensor_io(run, tmp_path):

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import operator
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +15,9 @@ from offload_core._integrations._loads import Request, refusing_version, request
 from offload_core._integrations._patching import Function, ModulePatch, wrapped
 from offload_core._loading import QuantizedError, names_device
 from offload_core._loading.weights import open_weights
+from offload_core._paging.pager import Pager
+from offload_core._tensor.layout import CPU
+from offload_core._tensor.subclasses import page_in_place
 
 
 @contextlib.contextmanager
@@ -23,7 +28,7 @@ def _hooks(module: ModuleType) -> Iterator[None]:
             stack.enter_context(wrapped(base, "from_pretrained", when_requested(_load)))
             stack.enter_context(wrapped(base, "_load_pretrained_model", _opening_shards))
             stack.enter_context(wrapped(module, "load_state_dict", _reading_into_pages))
-            stack.enter_context(wrapped(module.DiffusersAutoQuantizer, "from_config", _refusing_quantized))
+            stack.enter_context(wrapped(module.DiffusersAutoQuantizer, "from_config", _checking_the_format))
         else:
             stack.enter_context(wrapped(base, "from_pretrained", refusing_version("diffusers", "~=0.43.0")))
         yield
@@ -73,20 +78,47 @@ def _opening_shards(read: Function) -> Function:
     def hook(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
         given, wish = call.arguments, request.get()
-        if wish is not None and given["state_dict"] is None and not given.get("tp_shard_specs"):
+        if wish is None or given.get("tp_shard_specs"):
+            return read(*args, **kwargs)
+        if given["state_dict"] is None:
             given["resolved_model_file"] = [
                 open_weights(wish.pager, Path(f)) for f in given["resolved_model_file"]
             ]
+        if (quantizer := given.get("hf_quantizer")) is not None:
+            given["hf_quantizer"] = _PagingQuantizer(quantizer, wish.pager)
         return read(*call.args, **call.kwargs)
 
     return hook
 
 
-def _refusing_quantized(get_quantizer: Function) -> Function:
+class _PagingQuantizer:
+    """A quantizer puts each weight into its layer past torch's registration hooks."""
+
+    def __init__(self, quantizer: Any, pager: Pager) -> None:
+        self._quantizer, self._pager = quantizer, pager
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._quantizer, name)
+
+    def get_cuda_warm_up_factor(self) -> int:
+        return sys.maxsize  # diffusers reserves the model's size on the device, divided by this
+
+    def create_quantized_param(self, model: Any, value: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        self._quantizer.create_quantized_param(model, value, name, *args, **kwargs)
+        page_in_place(self._pager, operator.attrgetter(name)(model))
+
+
+def _checking_the_format(get_quantizer: Function) -> Function:
     @functools.wraps(get_quantizer)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        if request.get() is not None:
-            raise QuantizedError("A quantized model cannot be streamed.")
-        return get_quantizer(*args, **kwargs)
+        quantizer, wish = get_quantizer(*args, **kwargs), request.get()
+        method = quantizer.quantization_config.quant_method.value
+        # diffusers loads the weights of bitsandbytes onto a GPU, wherever the engine is.
+        if wish is None or method == "torchao" or (method == "bitsandbytes" and wish.pager.device != CPU):
+            return quantizer
+        raise QuantizedError(
+            f"A diffusers model that is quantized with {method} cannot be streamed to {wish.pager.device}. "
+            "Use the model that it was made from, torchao, or bitsandbytes on a GPU."
+        )
 
     return hook

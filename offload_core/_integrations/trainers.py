@@ -10,6 +10,7 @@ from offload_core._integrations import (
     ddp,
     low_bit_optimizers,
     pipelines,
+    quantizers,
     real_deepspeed,
     trainer,
     trl,
@@ -23,6 +24,7 @@ def watch_trainers(pager: Pager, *, has_ranks: bool) -> Callable[[], None]:
         for patch in (
             accelerate.patch,
             compressed_tensors.patch,
+            quantizers.saving_patch,
             trainer.patch,
             *low_bit_optimizers.patches,
             *pipelines.patches,

@@ -44,36 +44,46 @@ def load_pretrained(name: str, model_class: Any, device: torch.device, options: 
     if model_class is not None and not hasattr(model_class, "from_pretrained"):
         raise ConfigError(f"model_class takes a class that has from_pretrained, not {model_class!r}.")
     name = os.path.expanduser(name)
-    try:
-        return _load(name, model_class or transformers.AutoModelForCausalLM, options)
+    if model_class is not None:
+        return _load(name, model_class, options)
+    try:  # first, so that a language model costs no further requests to the Hub
+        return _load(name, transformers.AutoModelForCausalLM, options)
     except LoadError as error:
-        # Only now, so that a language model costs no further requests to the Hub.
-        if model_class is not None or (model_class := _other_class(name, options, error)) is None:
-            raise
+        failure = error  # the Hub's client would strip the tracebacks of an error that is being handled
+    if (model_class := _other_class(name, options, failure)) is None:
+        raise failure
     return _load(name, model_class, options)
 
 
 def _load(name: str, model_class: Any, options: dict[str, Any]) -> Any:
     with explaining_failure(name, model_class):
-        return model_class.from_pretrained(name, **options)
+        model = model_class.from_pretrained(name, **options)
+    # diffusers leaves what it does not find on the meta device.
+    if isinstance(model, torch.nn.Module) and (
+        lacking := [n for n, w in model.named_parameters() if w.is_meta]
+    ):
+        raise LoadError(
+            f"{name} lacks {len(lacking)} weights of {type(model).__name__}, such as {lacking[0]}. "
+            "Check the class, or pass low_cpu_mem_usage=False to start them afresh."
+        )
+    return model
 
 
 def _other_class(name: str, options: dict[str, Any], error: LoadError) -> Any:
     """The class that chooses by the files, for a model that is no causal language model."""
+    refused = type(_variable(error.__cause__ or error, "from_pretrained", "config"))
+    if refused in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    if refused in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     subfolder, index = options.get("subfolder") or "", _read_json(name, "model_index.json", options)
     is_pipeline, config = bool(index) and not subfolder, os.path.join(subfolder, "config.json")
-    if is_pipeline or subfolder in index or "_class_name" in _read_json(name, config, options):
-        if importlib.util.find_spec("diffusers") is None:
-            raise LoadError(f"{name} was saved by diffusers, which is not installed: pip install diffusers.")
-        diffusers = importlib.import_module("diffusers")
-        return diffusers.DiffusionPipeline if is_pipeline else diffusers.AutoModel
-    refused = _variable(error.__cause__ or error, "from_pretrained", "config")
-    sees_images = type(refused) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return (
-        transformers.AutoModelForImageTextToText
-        if sees_images and "Pass a model_class" in str(error)
-        else None
-    )
+    if not (is_pipeline or subfolder in index or "_class_name" in _read_json(name, config, options)):
+        return None
+    if importlib.util.find_spec("diffusers") is None:
+        raise LoadError(f"{name} was saved by diffusers, which is not installed: pip install diffusers.")
+    diffusers = importlib.import_module("diffusers")
+    return diffusers.DiffusionPipeline if is_pipeline else diffusers.AutoModel
 
 
 def _read_json(name: str, file: str, options: dict[str, Any]) -> dict[str, Any]:
