@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from offload_core._integrations._loads import PlacedElsewhere, request
-from offload_core._integrations._patching import Function, wrapped, wrapped_if_there
+from offload_core._integrations._patching import Function, ModulePatch, wrapped, wrapped_if_there
 from offload_core._loading import check_quantization, is_streamed, names_device
-from offload_core._tensor.paged import PagedTensor, new_paged, plain_copy
+from offload_core._tensor.paged import PagedTensor, meta_like, new_paged, plain_copy
 from offload_core._tensor.subclasses import page_in_place
 from offload_core._tensor.weights import layer_state
 
@@ -105,3 +105,21 @@ def _expert_by_expert(dequantize: Function) -> Function:
         return stack
 
     return hook
+
+
+def _saving_paged_tensors(flatten: Function) -> Function:
+    """torchao names the classes that it can save."""
+
+    @functools.wraps(flatten)
+    def hook(state: dict[str, torch.Tensor]) -> Any:
+        paged = {name: value for name, value in state.items() if isinstance(value, PagedTensor)}
+        flat, metadata = flatten(state | {name: meta_like(value) for name, value in paged.items()})
+        return flat | paged, metadata
+
+    return hook
+
+
+saving_patch = ModulePatch(
+    "transformers.quantizers.quantizer_torchao",
+    lambda module: wrapped_if_there(module, "flatten_tensor_state_dict", _saving_paged_tensors),
+)

@@ -15,6 +15,7 @@ from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._tensor.layout import have_same_layout, is_dense
 from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, view_of, wrap
 from offload_core._tensor.sharing import Sharing
+from offload_core._tensor.weights import is_wrapper
 
 params = WeakIdKeyDictionary()  # by weight, of all open engines
 
@@ -91,6 +92,8 @@ class Param(Sharing):
     def split_state(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             if not isinstance(value, torch.Tensor) or value.shape != self.weight.shape or value.is_sparse:
+                continue
+            if is_wrapper(value):  # such as 8-bit state, whose blocks do not follow the shares
                 continue
             if (storage := storage_of(value)) is None or not have_same_layout(value, self.weight):
                 state[name] = self.new_state(name, value.dtype)

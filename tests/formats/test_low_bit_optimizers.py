@@ -73,6 +73,7 @@ def on_a_rank(rank, library):
         assert_same(*(train(model, optimizer_of(library, model))[0] for model in (actual, expected)), 1e-6)
 
 
+@pytest.mark.slow
 @libraries
 def test_on_two_ranks(library, tmp_path):
     pytest.importorskip(library)

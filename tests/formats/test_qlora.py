@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.core.support import adamw, assert_same, is_paged, plain
+from offload_core._tensor.weights import named_weights
+from tests.core.support import adamw, assert_same, plain
 from tests.formats import checkpoints
 from tests.formats.checkpoints import language_loss, load_plain, with_lora
 from tests.ranks.launch import launch
@@ -54,11 +55,11 @@ def on_a_rank(rank, source):
 
     with rank.engine("256KiB", min_paged_bytes=1024) as engine:
         model = engine.offload(with_lora(engine.from_pretrained(source, dtype=torch.float32)))
-        assert is_paged(model.model.model.layers[0].mlp.up_proj.base_layer.weight)
+        assert engine.stats().paged_bytes < 0.7 * sum(w.nbytes for w in named_weights(model).values())
         return adapter_after_training(model, torch.optim.SGD, 1, own_loss)["gradients"]
 
 
-@pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao"])
+@pytest.mark.parametrize("name", ["nf4-nested", *(pytest.param(name, marks=pytest.mark.slow) for name in ("int8", "torchao"))])
 def test_two_ranks_average_the_adapters_gradients(saved, name, tmp_path):
     model = with_lora(load_plain(saved(name), dtype=torch.float32))
     for tokens in checkpoints.TOKENS.split(1):

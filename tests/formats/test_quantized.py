@@ -1,7 +1,9 @@
 """Quantized models give the numbers that their libraries give without an engine."""
 
+import contextlib
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -14,11 +16,7 @@ from tests.core.support import assert_same, is_paged
 from tests.formats import checkpoints
 from tests.formats.checkpoints import FORMATS, TOKENS, WHILE_LOADING, load_plain, passes
 
-
-def oracle(folder, engine, **options):
-    """compressed-tensors refuses sim, whose kernels are the host's."""
-    is_refused = engine.device.type == "sim" and "compressed-tensors" in (folder / "config.json").read_text()
-    return load_plain(folder, "cpu" if is_refused else engine.device, **options)
+COMPRESSOR = "compressed_tensors.compressors.model_compressors.model_compressor"
 
 
 def assert_large_weights_are_paged(model):
@@ -31,7 +29,10 @@ def test_a_checkpoint_is_streamed(any_engine, saved, name, caplog):
     engine = any_engine("256KiB", min_paged_bytes=1024)
     model = engine.from_pretrained(saved(name))
     assert_large_weights_are_paged(model)
-    assert_same(passes(model), passes(oracle(saved(name), engine)))
+    actual = passes(model)
+    is_refused = checkpoints.LIBRARIES[name] == "compressed_tensors" and engine.device.type == "sim"
+    with mock.patch(f"{COMPRESSOR}.from_accelerate") if is_refused else contextlib.nullcontext():
+        assert_same(actual, passes(load_plain(saved(name), engine.device)))
     assert_large_weights_are_paged(model)
     assert engine.stats().bytes_read > 0 and "stays in memory" not in caplog.text
 
@@ -59,8 +60,11 @@ def test_a_model_that_is_in_memory_is_offloaded_moved_and_generates(any_engine, 
 
 @pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao", "W4A16"])
 def test_save_pretrained_writes_what_it_writes_without_an_engine(cpu_engine, saved, name, tmp_path):
-    cpu_engine(min_paged_bytes=1024).from_pretrained(saved(name)).save_pretrained(tmp_path / "paged")
-    load_plain(saved(name)).save_pretrained(tmp_path / "plain")
+    # transformers cannot save a bitsandbytes model that was packed already.
+    folder = saved("bf16" if name in WHILE_LOADING else name)
+    options = {"quantization_config": WHILE_LOADING[name]()} if name in WHILE_LOADING else {}
+    cpu_engine(min_paged_bytes=1024).from_pretrained(folder, **options).save_pretrained(tmp_path / "paged")
+    load_plain(folder, **options).save_pretrained(tmp_path / "plain")
     assert_same(*(load_file(tmp_path / each / "model.safetensors") for each in ("paged", "plain")))
 
 
@@ -85,14 +89,14 @@ def test_a_checkpoint_restores_packed_weights(cpu_engine, saved, name, tmp_path)
     assert_same(passes(other), passes(load_plain(saved(name))))
 
 
-def test_a_checkpoint_with_other_scales_is_refused_or_restored_whole(cpu_engine, saved, tmp_path):
+def test_a_checkpoint_with_other_scales_is_refused(cpu_engine, saved, tmp_path):
     engine = cpu_engine(min_paged_bytes=1024)
     other = checkpoints.llama()
     other.model.layers[0].mlp.up_proj.weight.data *= 3
     other.save_pretrained(tmp_path / "other")
     model = engine.from_pretrained(tmp_path / "other", quantization_config=WHILE_LOADING["nf4-nested"]())
     engine.save_checkpoint(tmp_path / "saved", engine.from_pretrained(saved("nf4-nested")))
-    with pytest.raises(offload_core.CheckpointError, match="quantized from other values"):
+    with pytest.raises(offload_core.CheckpointError, match="does not suit this model.*up_proj"):
         engine.load_checkpoint(tmp_path / "saved", model)
 
 

@@ -1,6 +1,5 @@
 """The general rules for what is paged, on classes that belong to no library."""
 
-import ctypes
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from accelerators import resolve_accelerator
 from tests.core.support import KIB, assert_same, is_paged, twins
 
 
@@ -88,26 +88,28 @@ def test_empty_weights_inside_init(cpu_engine):
 class TakesAddresses(nn.Module):
     """Stands for a native kernel."""
 
-    def __init__(self, seen):
+    def __init__(self):
         super().__init__()
         self.packed = nn.Parameter(torch.randint(256, (64 * KIB,), dtype=torch.uint8), requires_grad=False)
-        self.seen = seen
 
     def forward(self, x):
-        self.seen.append(self.packed.data_ptr())
+        address = self.packed.data_ptr()
+        assert 0 != address == self.packed.data_ptr()
         return x + self.packed[-1]
 
 
 def test_an_address_holds_a_weight_on_the_device_only_for_its_layer(cpu_engine):
-    engine, seen = cpu_engine("4MiB", accelerator="sim", device_memory="256KiB"), []
-    model = engine.offload(nn.Sequential(*(TakesAddresses(seen) for _ in range(32))))
-    held = []
-    for layer in model:
-        layer.register_forward_hook(lambda *_: held.append(torch.sim.memory_allocated()))
-    before, written = torch.sim.memory_allocated(), engine.stats()
+    sim = resolve_accelerator("sim")
+    engine = cpu_engine("4MiB", accelerator=sim, device_memory="256KiB")
+    expected, model = twins(engine, nn.Sequential(*(TakesAddresses() for _ in range(32))))
+    inputs = torch.zeros(1, device=engine.device)
+    engine.release()
+    sim.reset_peak()
+    before = sim.allocated_bytes()
     for _ in range(2):
-        model(torch.zeros(1, device=engine.device))
-    assert all(seen) and max(held) - before <= 512 * KIB  # the weights are 2 MiB
+        assert_same(model(inputs), expected(inputs))
+    assert sim.peak_bytes() - before <= 512 * KIB  # the weights are 2 MiB
+    assert engine.stats().bytes_downloaded == 0
 
 
 def test_importing_us_imports_none_of_the_libraries():
