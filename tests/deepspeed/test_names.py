@@ -36,6 +36,7 @@ from tests.deepspeed.support import (
 IMPORTS = {
     "": "__version__ logger DeepSpeedEngine",
     ".checkpoint.utils": "clone_tensors_for_torch_save",
+    ".launcher.runner": "DEEPSPEED_ENVIRONMENT_NAME",
     ".ops.aio": "AsyncIOBuilder",
     ".ops.op_builder": "CPUAdamBuilder",
     ".runtime.engine": "DeepSpeedEngine",

@@ -1,0 +1,1 @@
+"""DeepSpeed's launcher is not here: torchrun starts the ranks."""
