@@ -20,6 +20,7 @@ from offload_core._cli.jobs import (
 
 _DATA, _SAVING, _SAMPLING, _SPEEDS = "Data", "Saving and resuming", "Sampling", "Another machine's speeds"
 _MANY, _OPTIMIZER = "Many prompts", "AdamW"
+_ONLY_ADAPTERS = "packed weights cannot be trained"
 _DEFAULT_STEPS = 30
 _MAX_SEED = 2**32 - 1
 
@@ -115,6 +116,8 @@ def plan(
     disk_rate = options.read_size(disk_speed and disk_speed.removesuffix("/s"), "--disk-speed")
     if disk_rate == 0:
         raise typer.BadParameter("it must be above 0", param_hint="'--disk-speed'")
+    if recipe.quantize and not recipe.lora_rank:
+        raise typer.BadParameter(f"--quantize needs --lora-rank: {_ONLY_ADAPTERS}")
     job = Planning(
         model=model,
         resources=options.read_resources(
@@ -310,6 +313,10 @@ def finetune(
         ("" in (dataset_name, adapter), "--dataset-name and --adapter cannot be empty"),
         (adapter and recipe.lora_rank, "give either --adapter or --lora-rank"),
         (merge and not (adapter or recipe.lora_rank), "--merge needs --lora-rank or --adapter"),
+        (
+            recipe.quantize and not (adapter or recipe.lora_rank),
+            f"--quantize needs --lora-rank or --adapter: {_ONLY_ADAPTERS}",
+        ),
     ]:
         if is_wrong:
             raise typer.BadParameter(problem)
@@ -435,6 +442,7 @@ def generate(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens to write.")] = 128,
     dtype: options.SavedDtype = "auto",
+    quantize: options.Quantize = None,
     temperature: Annotated[
         float,
         typer.Option(
@@ -484,6 +492,7 @@ def generate(
             nvme_path, host_memory, device_memory, io, activation_memory=activation_memory
         ),
         dtype=options.read_dtype(dtype, "auto", "float32", "bfloat16", "float16"),
+        quantize=quantize and quantize.value,
         prompts=prompt or (),
         prompts_file=options.read_one_file(prompts, "--prompts"),
         data_format=data_format,

@@ -79,9 +79,9 @@ def require_room(output: Path, nbytes: int) -> int:
     return free_bytes
 
 
-def check_room(job: Finetuning, steps: int, output: Path, footprint: Footprint) -> None:
+def check_room(job: Finetuning, steps: int, output: Path, footprint: Footprint, merged_bytes: int) -> None:
     """Find out before training whether the run can be saved."""
-    results = footprint.trained + footprint.frozen * job.merge
+    results = footprint.trained + merged_bytes
     free_bytes = require_room(output, results + footprint.checkpoint * _checkpoints_to_fit(job, steps))
     if free_bytes < footprint.checkpoint:
         logger.warning(

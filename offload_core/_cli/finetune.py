@@ -1,6 +1,7 @@
 """`offload finetune`: checks its inputs, trains, and saves."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from offload_core import AdamW, CheckpointError, Engine, StorageError
-from offload_core._cli import destination, lora, merge, models
+from offload_core._cli import destination, lora, merge, models, quantization
 from offload_core._cli.curves import Curves
 from offload_core._cli.dataset import Dataset, batched
 from offload_core._cli.display import Reporter
@@ -36,6 +37,7 @@ _LEARNING_RATE, _LORA_LEARNING_RATE = 5e-5, 2e-4
 
 
 class _Inputs(NamedTuple):
+    config: Any
     tokenizer: Any
     data: Dataset
     held_out: Dataset | None
@@ -53,7 +55,8 @@ def run(job: Finetuning) -> int:
             open_engine(job.resources, partition_weights=job.partition_weights) as engine,
             contextlib.closing(curves),
         ):
-            inputs = team.each(lambda: _read_inputs(job, team, reporter))
+            job, config = team.each(lambda: _read_config(job))
+            inputs = team.each(lambda: _read_inputs(job, config, team, reporter))
             team.agree(
                 inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
             )
@@ -75,9 +78,15 @@ def run(job: Finetuning) -> int:
     return status
 
 
-def _read_inputs(job: Finetuning, team: Team, reporter: Reporter) -> _Inputs:
+def _read_config(job: Finetuning) -> tuple[Finetuning, Any]:
     config = models.load_config(job.model)
-    models.check_recipe(config, job.recipe)
+    recipe = models.settle_recipe(job.model, config, job.recipe, trains_adapter=job.trains_adapter)
+    if job.merge:
+        quantization.refuse_merging(job.model, config)
+    return dataclasses.replace(job, recipe=recipe), config
+
+
+def _read_inputs(job: Finetuning, config: Any, team: Team, reporter: Reporter) -> _Inputs:
     encoder = Encoder(models.load_tokenizer(lora.tokenizer_source(job.model, job.adapter), config))
     reading = job.data_format, encoder, job.recipe.sequence_length
     source = job.data or "with no --data, it is Python's language reference"
@@ -90,7 +99,7 @@ def _read_inputs(job: Finetuning, team: Team, reporter: Reporter) -> _Inputs:
         reporter.announce("Counting the sequences of an epoch.")
         steps_per_epoch = sum(1 for _ in batched(data.in_order(), _examples_per_step(job, team)))
         steps = max(math.ceil(round(job.epochs * steps_per_epoch, 6)), 1)  # 1.1 * 10 is a little above 11
-    return _Inputs(encoder.tokenizer, data, held_out, settings, steps)
+    return _Inputs(config, encoder.tokenizer, data, held_out, settings, steps)
 
 
 def _examples_per_step(job: Finetuning, team: Team) -> int:
@@ -112,9 +121,18 @@ class _Run:
         self.reporter, self.curves, self.is_adapter = reporter, curves, job.trains_adapter
         reporter.announce("Loading the model.")
         is_replaced = team.leader(lambda: destination.replaces_its_model(job.model, output))
-        loaded = models.load_model(engine, job.model, job.recipe.dtype, is_replaced=is_replaced)
+        loaded = models.load_model(
+            engine,
+            job.model,
+            inputs.config,
+            job.recipe.dtype,
+            job.recipe.quantize,
+            is_trained=True,
+            is_replaced=is_replaced,
+        )
         if job.merge or not self.is_adapter:
             team.leader(lambda: check_saveable(job.model, loaded))
+        loaded_bytes = quantization.stored_bytes(loaded)  # while packed weights still show as such
         torch.manual_seed(job.seed)
         self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe, job.adapter)))
         self.has_embeddings = job.adapter is not None and lora.has_embeddings(self.model, job.adapter)
@@ -122,9 +140,15 @@ class _Run:
         rate = _LORA_LEARNING_RATE if self.is_adapter else _LEARNING_RATE
         optimizer = AdamW(trained, lr=rate, weight_decay=job.optimization.weight_decay)
         self.footprint = Footprint.of(self.model.parameters())
+        if self.is_adapter:
+            self.footprint = self.footprint._replace(frozen=loaded_bytes)
         with contextlib.suppress(StorageError):  # the result is saved by way of the swap file, or else of RAM
             engine._pager.reserve_for_mappings(self.footprint.trained // team.size)
-        team.leader(lambda: destination.check_room(job, inputs.steps, output, self.footprint))
+        merged_bytes = self.footprint.frozen * job.merge
+        if job.merge and job.recipe.quantize:  # the adapter goes into the weights as they were saved
+            unpacked = models.build_without_weights(inputs.config, job.recipe.dtype)
+            merged_bytes = Footprint.of(unpacked.parameters()).weights
+        team.leader(lambda: destination.check_room(job, inputs.steps, output, self.footprint, merged_bytes))
         self.trainer = Trainer(
             self.model, optimizer, engine.device, job.recipe, team, job.optimization, inputs.steps
         )

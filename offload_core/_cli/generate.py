@@ -40,7 +40,7 @@ def run(job: Generation) -> None:
         config = models.load_config(base)
         encoder, context = Encoder(models.load_tokenizer(base, config)), models.context_length(config)
         encoded = [_encode(job, encoder, prompt, context) for prompt in prompts]
-        model = models.load_model(engine, base, job.dtype)
+        model = models.load_model(engine, base, config, job.dtype, job.quantize)
         if has_adapter:
             model = engine.offload(lora.load_adapter(model, job.model))
         decoder = Decoder(

@@ -15,6 +15,10 @@ class DataFormat(str, enum.Enum):
     ARROW = "arrow"
 
 
+class Quantization(str, enum.Enum):
+    NF4 = "nf4"
+
+
 class Decay(str, enum.Enum):
     CONSTANT = "constant"
     LINEAR = "linear"
@@ -48,7 +52,8 @@ class Resources:
 class Recipe:
     """What decides the size of a training step. Each field is named after its option."""
 
-    dtype: str
+    dtype: str  # "auto" until the model's config has been read
+    quantize: str | None
     sequence_length: int
     batch_size: int
     accumulate: int
@@ -115,6 +120,7 @@ class Generation:
     model: str
     resources: Resources
     dtype: str
+    quantize: str | None
     prompts: Sequence[str]
     prompts_file: Path | None
     data_format: DataFormat

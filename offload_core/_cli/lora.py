@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from offload_core._cli import quantization
 from offload_core._cli.jobs import Recipe
 from offload_core._cli.libraries import require
 from offload_core._errors import ConfigError, LoadError, OffloadError
@@ -84,6 +85,7 @@ def load_adapter(model: Any, folder: str, *, is_trainable: bool = False) -> Any:
     # Without them, peft would take the folder's name for one on the Hub.
     if not any(path.glob("adapter_model.*")):
         raise LoadError(f"{folder} has no adapter_model.safetensors. Save the adapter again.")
+    quantization.expose_weights(model)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
@@ -136,6 +138,7 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
     import peft
 
     assert recipe.lora_rank and recipe.lora_alpha and recipe.lora_targets
+    quantization.expose_weights(model)
     targets: str | list[str] = recipe.lora_targets
     if targets != "all-linear":
         targets = recipe.lora_targets.split(",")

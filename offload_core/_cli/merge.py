@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from offload_core._cli import destination, lora, models
+from offload_core._cli import destination, lora, models, quantization
 from offload_core._cli.display import Reporter
 from offload_core._cli.jobs import Merging
 from offload_core._cli.machine import open_engine
@@ -23,9 +23,11 @@ def run(job: Merging) -> None:
     lora.require_peft()
     with open_engine(job.resources, distributed=False) as engine, lora.model_under(job.adapter) as base:
         destination.check_merged(base, output)
-        tokenizer = models.load_tokenizer(lora.tokenizer_source(base, job.adapter), models.load_config(base))
+        config = models.load_config(base)
+        quantization.refuse_merging(base, config)
+        tokenizer = models.load_tokenizer(lora.tokenizer_source(base, job.adapter), config)
         reporter.announce("Merging the adapter into its model.")
-        model = models.load_model(engine, base, job.dtype)
+        model = models.load_model(engine, base, config, job.dtype)
         check_saveable(base, model)
         destination.require_room(output, sum(weight.nbytes for weight in model.parameters()))
         merged = _merged(engine.offload(lora.load_adapter(model, job.adapter)))

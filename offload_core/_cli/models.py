@@ -1,5 +1,7 @@
 """Loads configs, models and tokenizers, and readies a model for training."""
 
+import copy
+import dataclasses
 import logging
 import os
 import re
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 
 from offload_core import Engine
-from offload_core._cli import lora
+from offload_core._cli import lora, quantization
 from offload_core._cli.jobs import Recipe
 from offload_core._errors import ConfigError, LoadError
 from offload_core._integrations.quantizers import quantization_of
@@ -50,8 +52,8 @@ def load_config(name: str) -> Any:
             f"{name} is a {config.model_type!r} model, and this command takes only causal language models. "
             "Load it from Python, with Engine.from_pretrained."
         )
-    if (quantization := quantization_of(config)) is not None:
-        check_quantization(name, quantization)
+    if (settings := quantization_of(config)) is not None:
+        check_quantization(name, settings)
     return config
 
 
@@ -60,22 +62,36 @@ def _may_show_bars() -> bool:
     return sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
 
 
-def load_model(engine: Engine, name: str, dtype: str, *, is_replaced: bool = False) -> Any:
+def load_model(
+    engine: Engine,
+    name: str,
+    config: Any,
+    dtype: str,
+    quantize: str | None = None,
+    *,
+    is_trained: bool = False,
+    is_replaced: bool = False,
+) -> Any:
     """`is_replaced` says that the model will be saved over its own files."""
     import transformers
 
     from offload_core._cli.downloads import DownloadLines
 
+    quantization.check(name, config, quantize)
+    quantization.require_libraries(name, config, quantize)
+    chosen = None if dtype == "auto" else getattr(torch, dtype)
+    packing = quantization.loading_options(config, chosen, quantize, is_trained=is_trained)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # or it prints a table of what is reported below
     try:
         model, report = engine.from_pretrained(
             name,
-            dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+            dtype=chosen or "auto",
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # transformers' own error only points at that table
             tqdm_class=None if _may_show_bars() else DownloadLines,  # any one rank may do the download
+            **packing,
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -100,6 +116,8 @@ def load_model(engine: Engine, name: str, dtype: str, *, is_replaced: bool = Fal
         )
     if unused:
         logger.warning("%s has %d weights that are not used, such as %s.", name, len(unused), unused[0])
+    if chosen and quantization.saved_method(config) == "bitsandbytes":
+        quantization.set_compute_dtype(model, chosen)
     return model
 
 
@@ -153,18 +171,28 @@ def context_length(config: Any) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def check_recipe(config: Any, recipe: Recipe) -> None:
-    """What can be refused before the weights are downloaded."""
+def settle_recipe(name: str, config: Any, recipe: Recipe, *, trains_adapter: bool) -> Recipe:
+    """Chooses the dtype, and refuses what can be refused before the weights are downloaded."""
+    quantization.check(name, config, recipe.quantize)
+    if (method := quantization.saved_method(config)) and not trains_adapter:
+        raise ConfigError(
+            f"{name} is quantized with {method}, so only an adapter can be trained. Add --lora-rank, or use "
+            "the model that it was made from."
+        )
     if (limit := context_length(config)) is not None and limit < recipe.sequence_length:
         raise ConfigError(
             f"This model takes at most {limit} tokens. Pass --sequence-length {limit}, or less."
         )
     if recipe.lora_rank is not None:
         lora.require_peft()
+    if recipe.dtype != "auto":
+        return recipe
+    return dataclasses.replace(recipe, dtype="bfloat16" if method or recipe.quantize else "float32")
 
 
 def prepare(model: Any, recipe: Recipe, adapter: str | None = None) -> Any:
     """The model to train, which with LoRA is a wrapper around this one."""
+    quantization.keep_differentiable(model)
     if recipe.activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise ConfigError(f"{type(model).__name__} cannot do --activation-checkpointing. Leave it out.")
@@ -175,9 +203,10 @@ def prepare(model: Any, recipe: Recipe, adapter: str | None = None) -> Any:
     return model if recipe.lora_rank is None else lora.add_adapter(model, recipe)
 
 
-def build_without_weights(config: Any, recipe: Recipe) -> Any:
+def build_without_weights(config: Any, dtype: str) -> Any:
     import transformers
 
     with torch.device("meta"):
-        dtype = getattr(torch, recipe.dtype)
-        return prepare(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), recipe)
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=getattr(torch, dtype)
+        )

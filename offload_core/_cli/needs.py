@@ -86,6 +86,7 @@ def process_bytes(
 
 def estimate(
     model: Any,
+    stored: list[torch.Tensor],
     job: Planning,
     saved_dtype: torch.dtype,
     host_bytes: int,
@@ -95,7 +96,7 @@ def estimate(
     """`device_bytes` is 0 if the host computes. `activation_bytes` are those that are paged."""
     batches, weight_ranks = job.recipe.accumulate, job.ranks if job.partition_weights else 1
     host_cache = cache_bytes(job, host_bytes, computes_there=not device_bytes)
-    paged = _paged_weights(model)
+    paged = [weight for weight in stored if weight.nbytes >= MIN_PAGED_BYTES]
     whole = Footprint.of(paged)
     weights, gradients = whole.weights // weight_ranks, whole.trained // job.ranks
     optimizer = whole.optimizer // job.ranks
@@ -134,7 +135,7 @@ def estimate(
         swapped = whole.weights - in_place if state > host_cache else converted
         swap = max(swap, converted, swapped // weight_ranks + optimizer + whole.trained)
 
-    everything = Footprint.of(model.parameters()).training_state + sum(b.nbytes for b in model.buffers())
+    everything = Footprint.of(stored).training_state + sum(b.nbytes for b in model.buffers())
     return Needs(
         swap_bytes=max(swap, whole.trained),  # saving maps the result from the swap file
         exceeds_cache=state > host_cache,
@@ -143,7 +144,3 @@ def estimate(
         spilled_activation_bytes=min(activation_bytes, max(with_activations - host_cache, 0)),
         unpaged_bytes=everything - whole.training_state,
     )
-
-
-def _paged_weights(model: Any) -> list[torch.Tensor]:
-    return [weight for weight in model.parameters() if weight.nbytes >= MIN_PAGED_BYTES]

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from offload_core._cli.jobs import Recipe, Resources
+from offload_core._cli.jobs import Quantization, Recipe, Resources
 from offload_core._errors import ConfigError
 from offload_core._settings import check_io, parse_budget
 from offload_core._sizes import parse_size
@@ -91,7 +91,17 @@ TrainingDtype = Annotated[
     typer.Option(
         metavar="TYPE",
         help="The weights' type: float32, or bfloat16 with fp32 masters.",
+        show_default="float32; bfloat16 if quantized",
         rich_help_panel=STEP,
+    ),
+]
+Quantize = Annotated[
+    Quantization | None,
+    typer.Option(
+        case_sensitive=False,
+        metavar="FORMAT",
+        help="nf4: pack the linear layers into 4 bits while loading them. Training is then QLoRA.",
+        rich_help_panel=MACHINE,
     ),
 ]
 SequenceLength = Annotated[
@@ -195,7 +205,8 @@ def read_resources(
 
 def read_recipe(
     *,
-    dtype: TrainingDtype = "float32",
+    dtype: TrainingDtype = "auto",
+    quantize: Quantize = None,
     sequence_length: SequenceLength = 128,
     batch_size: BatchSize = 1,
     accumulate: Accumulate = 1,
@@ -214,7 +225,8 @@ def read_recipe(
         raise typer.BadParameter("--lora-alpha, --lora-dropout and --lora-targets need --lora-rank")
     return Recipe(
         # float16 would need loss scaling.
-        dtype=read_dtype(dtype, "float32", "bfloat16"),
+        dtype=read_dtype(dtype, "auto", "float32", "bfloat16"),
+        quantize=quantize and quantize.value,
         sequence_length=sequence_length,
         batch_size=batch_size,
         accumulate=accumulate,

@@ -2,13 +2,13 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 
 from accelerators import Accelerator, CpuAccelerator, get_accelerator
-from offload_core._cli import models, needs, traffic
+from offload_core._cli import models, needs, quantization, traffic
 from offload_core._cli.compute_speed import flops_per_second
 from offload_core._cli.disk_speed import probing
 from offload_core._cli.display import complain, say_json, show_table
@@ -80,13 +80,20 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     host_bytes = sum(_host_budget(job))
     device_budget = 0 if is_on_host else cache_budget(job.resources.device_memory, "--device-memory", backend)
     config = models.load_config(job.model)
-    models.check_recipe(config, job.recipe)
+    recipe = models.settle_recipe(job.model, config, job.recipe, trains_adapter=bool(job.recipe.lora_rank))
+    job = replace(job, recipe=recipe)
     saved_dtype, dtype = config.dtype or torch.float32, getattr(torch, job.recipe.dtype)
-    model = models.build_without_weights(config, job.recipe)
-    weights, footprint = list(model.parameters()), Footprint.of(model.parameters())
+    with torch.device("meta"):
+        base = models.build_without_weights(config, recipe.dtype)
+        packed = quantization.packed_sizes(base, recipe.quantize)
+        model = models.prepare(base, recipe)
+        weights = [
+            torch.empty(packed[w], dtype=torch.uint8) if w in packed else w for w in model.parameters()
+        ]
+    footprint = Footprint.of(weights)
     if len(weights) > _SLOW_TO_PLAN_WEIGHTS:
         complain("note", "Rehearsing the steps, which may take a minute.")
-    space = needs.estimate(model, job, saved_dtype, host_bytes, device_budget)
+    space = needs.estimate(model, weights, job, saved_dtype, host_bytes, device_budget)
     host_cache = needs.cache_bytes(job, host_bytes, computes_there=is_on_host)
     computing_cache = needs.cache_bytes(job, device_budget or host_bytes, computes_there=True)
     saved = SavedTensors(model)
@@ -95,7 +102,7 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
     # The backward pass brings each back for a moment.
     activation_bytes = work.peak_bytes - max(min(paged_bytes, work.peak_bytes) - saved.largest_bytes, 0)
     if paged_bytes:
-        space = needs.estimate(model, job, saved_dtype, host_bytes, device_budget, paged_bytes)
+        space = needs.estimate(model, weights, job, saved_dtype, host_bytes, device_budget, paged_bytes)
 
     cached_bytes = space.host_cache_bytes if is_on_host else space.device_cache_bytes
     transit_bytes = needs.transit_bytes(model, job, device_budget or host_bytes, cached_bytes)
@@ -122,7 +129,7 @@ def _make_plan(job: Planning, backend: Accelerator, drives: Sequence[Path]) -> P
         model=job.model,
         device=str(backend.device),
         ranks=job.ranks,
-        parameters=sum(weight.numel() for weight in weights),
+        parameters=sum(weight.numel() for weight in model.parameters()),
         trained_parameters=sum(weight.numel() for weight in weights if weight.requires_grad),
         weight_bytes=footprint.weights,
         training_state_bytes=footprint.training_state,

@@ -17,14 +17,27 @@ from offload_core._cli import lora
 from offload_core._cli.jobs import Finetuning, Optimization
 from offload_core._cli.team import Team
 from offload_core._folders import advice_for
+from offload_core._tensor.weights import is_wrapper, with_parts
 
 logger = logging.getLogger(__name__)
 
 _FOLDER, _SETTINGS = "checkpoint", "settings.json"
 # What a setting is where the file lacks it.
-_DEFAULTS = {**vars(Optimization()), **dict.fromkeys(("lora_dropout", "adapter", "steps", "epochs"))}
+_DEFAULTS = {
+    **vars(Optimization()),
+    **dict.fromkeys(("lora_dropout", "quantize", "adapter", "steps", "epochs")),
+}
 _FIXED_OPTIONS = (
-    *("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "dtype", "sequence_length", "seed"),
+    *(
+        "lora_rank",
+        "lora_alpha",
+        "lora_targets",
+        "lora_dropout",
+        "dtype",
+        "quantize",
+        "sequence_length",
+        "seed",
+    ),
     *vars(Optimization()),
 )
 _LENGTH_OPTIONS = ("steps", "epochs")
@@ -112,8 +125,8 @@ class Checkpoints:
             )
             beginnings = [
                 weight.flatten()[:_SAMPLED_ELEMENTS].tolist()
-                for weight in named.values()
-                if not weight.requires_grad
+                for _, weight in with_parts(named.items())
+                if not (weight.requires_grad or is_wrapper(weight))
             ]
             self._frozen_checksum = xxhash.xxh3_64_hexdigest(json.dumps(beginnings).encode())
 
