@@ -45,7 +45,7 @@ def test_every_command_has_help_with_an_example(offload, command):
         (["finetune", "m", "--step", 3], "--steps"),
         (["finetune", "m", "--steps", 0], "--steps"),
         (["finetune", "m", "--learning-rate", "inf"], "not a finite number"),
-        (["finetune", "m", "--dtype", "fp16"], "not one of float32, bfloat16"),
+        (["finetune", "m", "--dtype", "fp16"], "not one of auto, float32, bfloat16"),
         (["finetune", "m", "--lora-alpha", 3], "need --lora-rank"),
         (["finetune", "m", "--eval-every", 3], "needs --eval-data"),
         (["finetune", "m", "--steps", 3, "--epochs", 1], "either --steps or --epochs"),
