@@ -68,9 +68,9 @@ def load_plain(folder, device="cpu", **options):
     )
 
 
-def passes(model):
+def passes(model, tokens=TOKENS):
     """Gradients reach the inputs, whatever is frozen. Evaluation comes last, since it may repack the weights."""
-    tokens = TOKENS.to(model.device)
+    tokens = tokens.to(model.device)
     inputs = model.get_input_embeddings()(tokens).detach().requires_grad_()
     outputs = model.requires_grad_(False).train()(inputs_embeds=inputs, labels=tokens)
     outputs.loss.backward()

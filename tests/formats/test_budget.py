@@ -1,0 +1,108 @@
+"""Packed models keep to a quarter of their size, and cross the disk packed, by the kernel's own counters."""
+
+import pytest
+import torch
+
+from tests.core.support import MIB, assert_same, run_script
+from tests.formats import checkpoints
+
+SIZES = {"width": 512, "layers": 48}
+IMPORTS = """
+    from pathlib import Path
+    from tests.formats.checkpoints import *
+    torch.set_num_threads(1)
+"""
+LOAD_AND_PASS = """
+    name, small, large, budget, swap = sys.argv[1:]
+    for folder in small, large:  # the first run is for imports and kernels
+        options = {"quantization_config": WHILE_LOADING[name]()} if name else {}
+        before = reset_peak_memory()
+        with offload_core.Engine(swap, int(budget), accelerator="cpu") as engine:
+            results = plain(passes(engine.from_pretrained(folder, **options), TOKENS[:1, :3]))
+            growth = peak_memory() - before
+    torch.save(results, Path(swap, "results"))
+    print(growth)
+"""
+
+
+def size_of(folder):
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+def cases():
+    for name in checkpoints.FORMATS:
+        yield pytest.param(name, False, marks=() if name == "nf4" else pytest.mark.slow)
+    for name in checkpoints.WHILE_LOADING:
+        yield pytest.param(name, True, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "while_loading"), list(cases()))
+def test_loading_and_passes_in_a_quarter_of_the_packed_size(saved, tmp_path, name, while_loading):
+    small, large = saved("bf16" if while_loading else name), tmp_path / "packed"
+    checkpoints.save(name, large, **SIZES)
+    packed_bytes = size_of(large)
+    expected = checkpoints.passes(checkpoints.load_plain(large), checkpoints.TOKENS[:1, :3])
+    if while_loading:
+        checkpoints.save("bf16", large := tmp_path / "bf16", **SIZES)
+    arguments = name * while_loading, small, large, packed_bytes // 4, tmp_path
+    growth = run_script(IMPORTS + LOAD_AND_PASS, *arguments)
+    print(name, while_loading, packed_bytes >> 20, growth >> 20)
+    assert_same(torch.load(tmp_path / "results"), expected)
+    # Beyond the budget are the temporaries of one weight, the layers' own objects, and the heap's slack.
+    assert growth < packed_bytes / 4 + 40 * MIB < packed_bytes
+
+
+def test_a_qlora_step_reads_under_a_third_of_a_lora_step_and_writes_nothing(saved, tmp_path):
+    saved("nf4"), pytest.importorskip("peft")
+    checkpoints.save("bf16", tmp_path / "model", width=512, layers=16)
+    lora, qlora = run_script(
+        IMPORTS
+        + """
+    traffic = []
+    for options in {}, {"quantization_config": WHILE_LOADING["nf4-nested"]()}:
+        with offload_core.Engine(sys.argv[2], "5MiB", accelerator="cpu") as engine:
+            model = engine.offload(with_lora(engine.from_pretrained(sys.argv[1], **options)))
+            optimizer = offload_core.AdamW(weight for weight in model.parameters() if weight.requires_grad)
+            engine.release()
+            for _ in range(3):
+                before = [kernel_figure("io", name) for name in ("read_bytes", "write_bytes")]
+                language_loss(model).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            traffic.append([kernel_figure("io", "read_bytes") - before[0], kernel_figure("io", "write_bytes") - before[1]])
+    print(traffic)
+    """,
+        tmp_path / "model",
+        tmp_path,
+    )
+    print(lora, qlora)
+    assert 0 < qlora[0] <= 0.3 * lora[0] and qlora[1] == 0
+
+
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_8_bit_state_cuts_a_steps_traffic(tmp_path, library):
+    pytest.importorskip(library)
+    full, small = run_script(
+        f"""
+        from {library}.optim import AdamW8bit
+        torch.compiler.set_stance("force_eager")
+        traffic = []
+        for make in offload_core.AdamW, AdamW8bit:
+            with offload_core.Engine(sys.argv[1], "8MiB", accelerator="cpu") as engine:
+                model = engine.offload(mlp(32, 512))
+                optimizer = make(model.parameters())
+                for _ in range(3):
+                    optimizer.zero_grad()
+                    regression_loss(model, 0, 512).backward()
+                    engine.release()
+                    before = kernel_figure("io", "read_bytes") + kernel_figure("io", "write_bytes")
+                    optimizer.step()
+                    engine.release()
+                traffic.append(kernel_figure("io", "read_bytes") + kernel_figure("io", "write_bytes") - before)
+        print(traffic)
+        """,
+        tmp_path,
+    )
+    print(full, small)
+    # For each fp32 weight, 12 bytes of weight and gradient, and 16 or 4 of state.
+    assert 0 < small < 0.6 * full
