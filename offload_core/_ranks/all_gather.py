@@ -10,7 +10,6 @@ import torch
 
 from offload_core._paging.block import Window
 from offload_core._paging.pager import Pager
-from offload_core._paging.stats import Stats
 from offload_core._ranks.budget import BUCKETS_IN_TRANSIT
 from offload_core._ranks.collectives import Collectives, Wait
 from offload_core._ranks.rendezvous import Rendezvous
@@ -37,7 +36,6 @@ class AllGather:
     def __init__(self, collectives: Collectives, rendezvous: Rendezvous, pager: Pager, nbytes: int) -> None:
         self.transit_bytes, self.bucket_bytes = nbytes, nbytes // BUCKETS_IN_TRANSIT
         self.largest_bucket_bytes = self._spare_bytes = 0
-        self.stats = Stats()
         self.in_flight: tuple[list[Piece], list[Wait], Sequence[torch.Tensor]] | None = None
         self._collectives, self._rendezvous, self._pager = collectives, rendezvous, pager
         self._kept: weakref.WeakKeyDictionary[Shard, None] = weakref.WeakKeyDictionary()  # oldest use first
@@ -58,9 +56,9 @@ class AllGather:
         with self._rendezvous.lock:
             if not shard.has_gathered(start, stop):
                 self.finish()
-                self.stats.prefetch_hits += shard.has_gathered(start, stop)
+                self._collectives.stats.prefetch_hits += shard.has_gathered(start, stop)
             if not shard.has_gathered(start, stop):
-                self.stats.prefetch_misses += 1
+                self._collectives.stats.prefetch_misses += 1
                 self._demand(shard, self._missing(use, shard, wanted=shard), use, patience)
             window = self._use_kept(shard)
             if (unit := self._unit_of(use, shard)) != self._unit:

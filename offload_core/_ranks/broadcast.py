@@ -1,6 +1,7 @@
 """Gives every rank rank 0's values, whole or sharded."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 
@@ -28,7 +29,7 @@ def broadcast(context: Context, tensors: dict[str, torch.Tensor]) -> None:
     small = []
     for title, tensor in tensors.items():
         if not is_dense(tensor) or (tensor.nbytes <= MIB and not isinstance(tensor, PagedTensor)):
-            small.append(tensor)
+            small.append((title, tensor))
         elif _common_origin(context, title, tensor) is None:
             for start, memory in _chunks_of_rank_0(context, title, tensor):
                 if context.collectives.rank != 0:
@@ -36,16 +37,14 @@ def broadcast(context: Context, tensors: dict[str, torch.Tensor]) -> None:
     broadcast_together(context, small, compares=True)
 
 
-def broadcast_together(context: Context, tensors: Sequence[torch.Tensor], *, compares: bool) -> list[int]:
+def broadcast_together(context: Context, named: list[tuple[str, Any]], *, compares: bool) -> list[str]:
     """In one collective. To say which of them differed, the host waits for the device."""
-    if not tensors:
+    if not named:
         return []
-    order = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)  # keeps them aligned
-    targets, sizes = [tensors[index].data for index in order], [tensors[index].nbytes for index in order]
-    plain = [(plain_copy(t) if isinstance(t, PagedTensor) else t).contiguous().view(-1) for t in targets]
-    own = torch.cat(
-        [t.as_strided(t.shape, (1,)).view(torch.uint8).to(context.collectives.device) for t in plain]
-    )
+    named = sorted(named, key=lambda item: -item[1].itemsize)  # keeps them aligned
+    targets, sizes = [tensor.data for _, tensor in named], [tensor.nbytes for _, tensor in named]
+    plain = [(plain_copy(t) if isinstance(t, PagedTensor) else t).contiguous() for t in targets]
+    own = torch.cat([flattened(t).view(torch.uint8).to(context.collectives.device) for t in plain])
     new = context.from_rank_0("small", "share small tensors", own.clone() if compares else own)
     if compares and torch.equal(own, new):
         return []
@@ -58,7 +57,7 @@ def broadcast_together(context: Context, tensors: Sequence[torch.Tensor], *, com
     for index in differing:  # a constant may be expanded, and cannot be written
         with torch.inference_mode(targets[index].is_inference()):
             targets[index].copy_(values[index])
-    return [order[index] for index in differing]
+    return [named[index][0] for index in differing]
 
 
 def _common_origin(context: Context, title: str, tensor: torch.Tensor) -> Origin | None:

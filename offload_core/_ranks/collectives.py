@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from accelerators import Accelerator
 from offload_core._errors import DistributedError
+from offload_core._paging.stats import Stats
 from offload_core._ranks.process_group import reminding_of_other_ranks
 from offload_core._tensor.layout import CPU
 from offload_core._torch_private import process_group_timeout
@@ -32,13 +33,10 @@ class Collectives:
         self.is_gloo = backend == "gloo"
         self.device = CPU if self.is_gloo else accelerator.device
         self.timeout_seconds = process_group_timeout()
-        self._accelerator, self._stream, self._has_side_streams = (
-            accelerator,
-            accelerator.current_stream(),
-            False,
-        )
         self.failure: str | None = None
-        self.bytes_sent = self.bytes_received = 0
+        self.stats = Stats()  # what the ranks add to the pager's
+        self._accelerator, self._stream = accelerator, accelerator.current_stream()
+        self._has_side_streams = False
         try:
             with reminding_of_other_ranks(self.rank):  # slow ranks are waited for here
                 timeout = datetime.timedelta(seconds=self.timeout_seconds)
@@ -80,8 +78,8 @@ class Collectives:
         return self._launch(values, dist.all_reduce, values, op)()
 
     def broadcast(self, memory: torch.Tensor, source: int = 0) -> Wait:
-        self.bytes_sent += memory.nbytes * (self.size - 1) * (source == self.rank)
-        self.bytes_received += memory.nbytes * (source != self.rank)
+        self.stats.bytes_sent += memory.nbytes * (self.size - 1) * (source == self.rank)
+        self.stats.bytes_received += memory.nbytes * (source != self.rank)
         return self._launch(memory, dist.broadcast, memory, group_src=source)
 
     def host_all_gather(self, numbers: Sequence[int]) -> list[list[int]]:
@@ -98,8 +96,8 @@ class Collectives:
         """Send bytes to each rank, and receive so many from each."""
         incoming, sent = torch.empty(sum(sizes), dtype=torch.uint8, device=CPU), list(map(len, outgoing))
         dist.all_to_all_single(incoming, torch.cat(outgoing), sizes, sent, self._host_group)
-        self.bytes_sent += sum(sent) - sent[self.rank]
-        self.bytes_received += sum(sizes) - sizes[self.rank]
+        self.stats.bytes_sent += sum(sent) - sent[self.rank]
+        self.stats.bytes_received += sum(sizes) - sizes[self.rank]
         return list(incoming.split(sizes))
 
     def close(self, *, on_device: bool) -> None:
@@ -134,8 +132,8 @@ class Collectives:
         raise DistributedError(reason)  # with no traceback of torch's, which would keep the connections open
 
     def _count(self, nbytes: int) -> None:
-        self.bytes_sent += nbytes - nbytes // self.size
-        self.bytes_received += nbytes - nbytes // self.size
+        self.stats.bytes_sent += nbytes - nbytes // self.size
+        self.stats.bytes_received += nbytes - nbytes // self.size
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

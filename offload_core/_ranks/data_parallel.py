@@ -46,7 +46,7 @@ class DataParallel(Peers, Crew):
         collectives = Collectives(accelerator)
         try:
             settings, swap = _agree(collectives, folders, settings, shards_weights)
-            side: Any = "host_bytes" if accelerator.device.type == "cpu" else "device_bytes"
+            self._side = side = "host_bytes" if accelerator.device.type == "cpu" else "device_bytes"
             cache_bytes, transit_bytes = budget.divide(getattr(settings, side), shards_weights=shards_weights)
             self.pager = Pager(accelerator, swap, dataclasses.replace(settings, **{side: cache_bytes}))  # type: ignore[arg-type]
         except BaseException:
@@ -92,16 +92,9 @@ class DataParallel(Peers, Crew):
             yield [self._give_up_values(tensor) for tensor in tensors]
 
     def add_to(self, stats: Stats) -> Stats:
-        collectives, all_gather = self._context.collectives, self._all_gather
-        own = dataclasses.replace(
-            all_gather.stats,
-            bytes_sent=collectives.bytes_sent,
-            bytes_received=collectives.bytes_received,
-            in_flight=(all_gather.in_flight is not None) + (self._reducer.in_flight is not None),
-            host_bytes=all_gather.kept_bytes * (self.pager.device.type == "cpu"),
-            device_bytes=all_gather.kept_bytes * (self.pager.device.type != "cpu"),
-            stall_seconds=self._rendezvous.stall_seconds,
-        )
+        own = self._context.collectives.stats
+        own.in_flight = (self._all_gather.in_flight is not None) + (self._reducer.in_flight is not None)
+        setattr(own, self._side, self._all_gather.kept_bytes)
         totals: dict[str, Any] = {name: stats[name] + own[name] for name in stats}
         return Stats(**totals)
 

@@ -86,9 +86,7 @@ def _norm(context: Context, call: Call) -> Any:
     storage = _whole_storage(context, tensor)
     if storage is None or not tensor.is_floating_point() or call.argument("dim") or call.argument("keepdim"):
         return clipping.norm(call)
-    assert isinstance(tensor, PagedTensor)
-    tensor._handle.bring_up_to_date()
-    storage.values()
+    storage.values_of(tensor, Access.READ)
     if storage.norm is None or storage.norm[0] != (storage.version, order):
         storages: list[Any] = [storage]
         if storage.owner is not None and not _torch_private.in_backward():
@@ -99,8 +97,7 @@ def _norm(context: Context, call: Call) -> Any:
         pieces = sorted((each.piece() for each in storages if each.local is not None), key=repr)
         patience = Patience.ENDLESS if storage.is_changing else Patience.LONG
         key, activity = ("norms", order, pieces), f"take the norm of {storage.title}"
-        request = Request(Op.COLLECTIVE, activity, key, patience=patience)
-        if not gather_norms(context, request):
+        if not gather_norms(context, Request(Op.COLLECTIVE, activity, key, patience=patience)):
             return clipping.norm(call)
     assert storage.norm is not None
     result = storage.norm[1].to(call.argument("dtype") or tensor.dtype, copy=True)
@@ -154,16 +151,7 @@ def _suits_shards(context: Context, call: Call, lead: torch.Tensor, operands: li
 def _local(context: Context, tensor: torch.Tensor, storage: ShardedStorage | None, access: Access) -> Any:
     if storage is None and tensor.numel() == 1:
         return tensor.view(1) if tensor.dim() > 1 else tensor
-    if storage is None:
-        return context.own_slice(tensor)
-    assert isinstance(tensor, PagedTensor)
-    if access is Access.OVERWRITE:
-        tensor._handle.prepare_to_overwrite()
-    tensor._handle.bring_up_to_date()
-    local = storage.values()
-    if access is not Access.READ:
-        storage.note_change()
-    return local
+    return context.own_slice(tensor) if storage is None else storage.values_of(tensor, access)
 
 
 def _describe(call: Call, changed: list[torch.Tensor]) -> tuple[str, str]:

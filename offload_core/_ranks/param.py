@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from offload_core._errors import UnsupportedError
-from offload_core._paging.block import Kind
+from offload_core._paging.block import Access, Kind
 from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._tensor.layout import have_same_layout, is_dense
@@ -114,16 +114,11 @@ class Param(Sharing):
     def own_part(self, tensor: torch.Tensor, *, changes: bool = False) -> torch.Tensor:
         if (storage := storage_of(tensor)) is None:
             return self.context.own_slice(tensor)
-        assert isinstance(tensor, PagedTensor)
         if tensor.nbytes != storage.nbytes or tensor.dtype != storage.dtype:
             raise UnsupportedError(
                 f"The gradient or state of {self.title} is a view of part of a partitioned tensor. Clone it."
             )
-        tensor._handle.bring_up_to_date()
-        local = storage.values()
-        if changes:
-            storage.note_change()
-        return local
+        return storage.values_of(tensor, Access.UPDATE if changes else Access.READ)
 
     def begin_update(self) -> None:
         """A weight that every rank has whole passes for a sharded one, so that each updates only its share."""

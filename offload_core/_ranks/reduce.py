@@ -24,6 +24,7 @@ from offload_core._tensor.paged import PagedTensor, is_ordinary, note_norm, page
 from offload_core._tensor.passes import untraced
 
 _ALL_REDUCE_BYTES = 256 * MIB
+_PARTLY_AVERAGED = "Gradients were only partly averaged, because a backward pass raised."
 
 
 class Reducer:
@@ -35,7 +36,8 @@ class Reducer:
         self._held: dict[int, torch.Tensor] = {}
         self._local: set[int] = set()  # parameters whose `.grad` is this rank's own
         self._partial: set[int] = set()  # those that only some ranks have given a gradient in this pass
-        self._is_in_backward = False
+        self._updated: list[ShardedStorage] = []  # in this pass, which each rank does in its own time
+        self._if_backward_raises: weakref.finalize[Any, Any] | None = None
         self._rendezvous.joiners["reduce"] = self._join
 
     def watch(self, param: Param) -> None:
@@ -70,9 +72,7 @@ class Reducer:
 
     def average(self, numbers: Collection[int], activity: str) -> None:
         """The gradients of these parameters, and whatever the other ranks name."""
-        local = [
-            param for number in sorted(numbers) if (param := self.params.get(number)) and self.is_local(param)
-        ]
+        local = [param for n in sorted(numbers) if (param := self.params.get(n)) and self.is_local(param)]
         with torch.no_grad(), self._rendezvous.failing(activity), self._rendezvous.lock:
             for param in local:
                 if param.is_split:
@@ -107,9 +107,10 @@ class Reducer:
             if param.is_split:
                 weight.grad = self._paged(param, gradient)
             return
-        if not self._is_in_backward:
-            self._is_in_backward = True
-            _torch_private.after_outermost_backward(_BackwardEnd(self))
+        if self._if_backward_raises is None:  # it then drops its callbacks instead of calling them
+            end = functools.partial(self._end_backward)
+            self._if_backward_raises = weakref.finalize(end, self._rendezvous.fail, _PARTLY_AVERAGED)
+            _torch_private.after_outermost_backward(end)
         if not param.is_split:
             return
         if not is_sharded:
@@ -123,11 +124,13 @@ class Reducer:
             self._reduce(self.params[next(iter(plain))].bucket, Patience.LONG)
 
     def _end_backward(self) -> None:
-        self._is_in_backward = False
-        synced = [
-            number for number in self._local if (param := self.params.get(number)) and param.requires_sync
-        ]
+        assert self._if_backward_raises is not None
+        self._if_backward_raises.detach()
+        self._if_backward_raises = None
+        synced = [n for n in self._local if (param := self.params.get(n)) and param.requires_sync]
         self.average(synced, "end a backward pass")
+        while self._updated:
+            self._updated.pop().is_in_use = True
 
     def _storage(self, param: Param) -> ShardedStorage | None:
         storage = storage_of(param.weight.grad)
@@ -160,6 +163,7 @@ class Reducer:
             weight._handle.release_dependents()
             if (storage := storage_of(weight)) is not None:
                 storage.is_in_use = False
+                self._updated.append(storage)
 
     def _take_addend(self, number: int, addend: torch.Tensor) -> bool:
         if is_from_autograd := (param := self.params.get(number)) is not None and param.is_accumulating:
@@ -181,14 +185,15 @@ class Reducer:
         numbers = [number for number in bucket.numbers if number in self._held]
         key, position = ("reduce", numbers), BACKWARD - 2 * bucket.numbers[0]
         activity = f"average the gradient of {self.params[numbers[0]].title}"
-        self._launch(Request(Op.COLLECTIVE, activity, key, None, position, patience))
+        self._launch(Request(Op.COLLECTIVE, activity, key, [True] * len(numbers), position, patience))
 
     def _join(self, request: Request) -> None:
         """A sum can be taken in parts, so a rank that has no gradient yet gives zeros, and may add its own later."""
+        have_arrived = [number in self._held for number in request.key[1]]
         for param in map(self.params.__getitem__, request.key[1]):
-            if self.is_local(param):
+            if self.is_local(param):  # from an earlier pass
                 self._hold(param, param.weight.grad)
-        self._launch(request)
+        self._launch(request._replace(note=have_arrived))
         self.finish()
 
     @torch.no_grad()
@@ -199,16 +204,14 @@ class Reducer:
         length = sum(param.own_numel for param in batch)
         chunk = self._context.all_gather.bucket_bytes // (self._collectives.size * batch[0].weight.itemsize)
         chunk = length if len(batch) > 1 else max(chunk, 1)  # only a weight that is alone can exceed a bucket
-        request = request._replace(note=[gradient is not None for gradient in own])
         for start in range(0, length, chunk):
             self.finish()
             rows = self._pack(batch, own, start, chunk)
             with self._rendezvous.lock:
                 if (notes := self._rendezvous.agree(request)) is None:  # they wait in pages instead
-                    kept = ((p, g) for p, g in zip(batch, own, strict=True) if g is not None)
-                    self._held.update(
-                        {param.number: self._paged(param, gradient) for param, gradient in kept}
-                    )
+                    for param, gradient in zip(batch, own, strict=True):
+                        if gradient is not None:
+                            self._held[param.number] = self._paged(param, gradient)
                     return
                 wait = self._collectives.reduce_scatter(rows)
             for param, given in zip(batch, zip(*notes, strict=True), strict=True):
@@ -244,15 +247,13 @@ class Reducer:
                 continue
             count = storage.share.stop - storage.share.start
             mean = (mean if weight.is_complex() else mean.real)[: max(count - start, 0)].to(weight.dtype)
-            if storage.local is None and len(mean) == count:
+            if storage.local is None and start == 0 and is_last:
                 storage.local = mean
             else:
                 local = storage.new_local(Kind.GRADIENTS, lineage) if storage.local is None else storage.local
                 local[start : start + len(mean)].add_(mean)
             if not is_last:
                 continue
-            if (weights := storage_of(weight)) is not None:
-                weights.is_in_use = True
             is_complete = param.number not in self._partial and param.number not in self._held
             if is_complete and weight._take_gradient is not None and weight._take_gradient(weight):
                 storage.local = None
@@ -277,23 +278,6 @@ class Reducer:
         _torch_private.foreach_copy(places, gradients)
         self._collectives.all_reduce(total).div_(self._collectives.size)
         _torch_private.foreach_copy(gradients, places)
-
-
-class _BackwardEnd:
-    def __init__(self, reducer: Reducer) -> None:
-        self._reducer: Reducer | None = reducer
-
-    def __call__(self) -> None:
-        reducer, self._reducer = self._reducer, None
-        if reducer is not None:
-            reducer._end_backward()
-
-    def __del__(self) -> None:
-        # A backward pass that raises drops its callbacks instead of calling them.
-        if self._reducer is not None:
-            self._reducer._meeting.fail(
-                "Gradients were only partly averaged, because a backward pass raised."
-            )
 
 
 @untraced

@@ -113,11 +113,9 @@ class Registry:
                 weight._sharing = params[weight]
                 if not params[weight].is_split and weight.nbytes > MIB:
                     _warn_of_shared_storage()
-        whole = {repr(name): t for name, t in (new | named_buffers(module)).items() if not storage_of(t)}
+        whole = {repr(name): t for name, t in (new | named_buffers(module)).items() if _has_values(t)}
         with torch.inference_mode(False), torch.no_grad():
-            broadcast(
-                self._context, {title: tensor for title, tensor in whole.items() if _has_values(tensor)}
-            )
+            broadcast(self._context, {title: t for title, t in whole.items() if not storage_of(t)})
         # Wrappers such as PEFT's call a model's `forward` directly, past its own hooks.
         for hooked in (module, *module.children()):
             if hooked not in self._watched:
@@ -140,14 +138,9 @@ class _AdditionsHook(ModuleHook):
     @untraced
     def __call__(self, module: nn.Module, *_: Any) -> None:
         registry, root = self._registry(), self._root()
-        if (
-            not torch.is_grad_enabled()
-            or _torch_private.in_backward()
-            or _torch_private.is_transform_active()
-        ):
-            return
+        is_forward = not (_torch_private.in_backward() or _torch_private.is_transform_active())
         # A deep copy of the model has these hooks too, and is left alone until it is offloaded itself.
-        if registry is not None and root is not None:
+        if is_forward and torch.is_grad_enabled() and registry is not None and root is not None:
             registry.register_additions(module, root)
 
 

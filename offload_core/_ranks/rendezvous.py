@@ -46,7 +46,7 @@ class Rendezvous:
         self.lock = threading.RLock()  # held from an agreement until its collective is launched
         self.joiners: dict[str, Callable[[Request], object]] = {}  # by the first item of a request's key
         self.spare_bytes = 0  # of the fullest cache, when the ranks last met
-        self.stall_seconds = self._served_at = 0.0
+        self._served_at = 0.0
         self.is_writing = self._has_closed_together = False
         self._changed = threading.Condition()
         self._waiter: _Waiter | None = None
@@ -87,7 +87,7 @@ class Rendezvous:
                 _waiting.discard(self)
             if self._waiter is not None:
                 raise DistributedError(self._collectives.failure)
-        self.stall_seconds += time.perf_counter() - waiter.since
+        self._collectives.stats.stall_seconds += time.perf_counter() - waiter.since
         self._pager.timeline.span("stall", f"wait to {request.activity}", waiter.since)
         return waiter.outcome
 

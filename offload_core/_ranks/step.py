@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import traceback
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -33,9 +32,9 @@ class Steps:
     def __init__(self, context: Context, registry: Registry, reducer: Reducer) -> None:
         self._context, self._registry, self._reducer = context, registry, reducer
         self._rendezvous = context.rendezvous
-        self._optimizer: Callable[[], Optimizer | None] = lambda: None
-        self._frame: FrameType | None = None
-        self._count = self._inner_steps = 0
+        self._frame: FrameType | None = None  # of the step that is under way
+        self._count = 0
+        self._optimizer: Optimizer | None = None
         self._updating: list[Param] = []
         self._has_warned_of_drift = False
         self.hooks = [
@@ -46,35 +45,31 @@ class Steps:
     def end_abandoned_step(self) -> None:
         """A step that raised never reached `_after_step`."""
         if self._context.step and self._frame not in _step_frames():
-            self._end(self._optimizer())
+            self._end()
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         self.end_abandoned_step()
-        if self._context.step:  # a subclass's `super().step()`, or a wrapped optimizer
-            self._inner_steps += 1
-        elif self._params_of(optimizer):
-            self._begin(optimizer)
+        # Inside a step, this is a subclass's `super().step()`, or a wrapped optimizer's.
+        if not self._context.step and self._params_of(optimizer):
+            self._begin(optimizer, _step_frames()[0])
             if len(args) > 1 and callable(args[1]):
                 args = (args[0], functools.partial(self._outside_step, optimizer, args[1]), *args[2:])
             elif callable(closure := kwargs.get("closure")):
                 kwargs = {**kwargs, "closure": functools.partial(self._outside_step, optimizer, closure)}
         return args, kwargs
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._inner_steps:
-            self._inner_steps -= 1
-        elif self._context.step:
-            self._end(optimizer)
+    def _after_step(self, *_: Any) -> None:
+        if self._context.step and _step_frames()[0] is self._frame:
+            self._end()
 
     def _outside_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        inner_steps = self._inner_steps
-        self._end(optimizer)
+        frame = self._frame
+        self._end()
         result = closure()
         if isinstance(optimizer, torch.optim.LBFGS):  # the loss decides how far it goes, and when it stops
             losses = self._rendezvous.barrier("loss", "evaluate a closure", torch.as_tensor(result).item())
             result = torch.full_like(torch.as_tensor(result), sum(losses) / len(losses))
-        self._begin(optimizer)
-        self._inner_steps = inner_steps
+        self._begin(optimizer, frame)
         return result
 
     def _params_of(self, optimizer: Optimizer) -> list[Param]:
@@ -90,7 +85,7 @@ class Steps:
         return own
 
     @torch.no_grad()
-    def _begin(self, optimizer: Optimizer) -> None:
+    def _begin(self, optimizer: Optimizer, frame: FrameType | None) -> None:
         own, rendezvous = self._params_of(optimizer), self._rendezvous
         self._reducer.flush()
         local = [param.number for param in own if self._reducer.is_local(param)]
@@ -114,40 +109,41 @@ class Steps:
         rendezvous.barrier((settings, gradients), activity, writes=True)
         self._count += 1
         self._context.step = zip(itertools.repeat(self._count), itertools.count())
-        self._optimizer, self._inner_steps, self._frame = weakref.ref(optimizer), 0, _step_frames()[-1]
+        self._optimizer, self._frame = optimizer, frame
         self._updating = [param for param in trained if param.is_split and storage_of(param.weight) is None]
         for param in self._updating:
             param.begin_update()
-        self._split_state(optimizer)
+        self._split_state()
 
     def _undo_drift(self, plain: list[Param]) -> None:
         """Writes to plain weights go unseen, and equal updates would keep them apart for good."""
         compares = not self._count or self._context.pager.device.type == "cpu"
-        drifted = broadcast_together(self._context, [param.weight for param in plain], compares=compares)
+        drifted = broadcast_together(self._context, [(p.title, p.weight) for p in plain], compares=compares)
         if drifted and not self._has_warned_of_drift:
             self._has_warned_of_drift = True
             logger.warning(
                 "%d small parameters, such as %s, differed from rank 0's, and get its values before each step. "
                 "Change them alike on all ranks, or before engine.offload().",
-                *(len(drifted), plain[drifted[0]].title),
+                len(drifted),
+                drifted[0],
             )
 
     @torch.no_grad()
-    def _end(self, optimizer: Optimizer | None) -> None:
+    def _end(self) -> None:
         try:
             with self._rendezvous.failing("finish an optimizer step"):
-                if optimizer is not None:
-                    self._split_state(optimizer)
+                self._split_state()
                 self._context.step = None  # all changes are made
                 for param in self._updating:
                     param.end_update()
         finally:
-            self._updating, self._frame, self._inner_steps = [], None, 0
+            self._updating, self._frame, self._optimizer = [], None, None
             self._context.step, self._rendezvous.is_writing = None, False
 
-    def _split_state(self, optimizer: Optimizer) -> None:
-        for param in self._params_of(optimizer):
-            if isinstance(state := optimizer.state.get(param.weight), dict) and param.is_split:
+    def _split_state(self) -> None:
+        assert self._optimizer is not None
+        for param in self._params_of(self._optimizer):
+            if isinstance(state := self._optimizer.state.get(param.weight), dict) and param.is_split:
                 param.split_state(state)
 
 

@@ -93,6 +93,17 @@ class ShardedStorage(Shard, Remote):
         self.complete()
         return super().values()
 
+    def values_of(self, tensor: torch.Tensor, access: Access) -> torch.Tensor:
+        """This rank's share of a tensor that spans these bytes."""
+        assert isinstance(tensor, PagedTensor)
+        if access is Access.OVERWRITE:
+            tensor._handle.prepare_to_overwrite()
+        tensor._handle.bring_up_to_date()
+        local = self.values()
+        if access is not Access.READ:
+            self.note_change()
+        return local
+
     def keep_own_bytes(self, start: int, memory: torch.Tensor) -> None:
         """Of the whole tensor's bytes from `start` on."""
         if part := self.overlap(self.context.collectives.rank, start, start + len(memory)):
@@ -137,12 +148,10 @@ class ShardedStorage(Shard, Remote):
         self._check_readable()
         if self.piece() not in context.whole_copies:
             copy = new_paged(context.pager, torch.empty(self.nbytes, dtype=torch.uint8, device="meta"), CPU)
-            for start in range(0, self.nbytes, context.chunk_bytes):
-                memory = torch.empty(
-                    min(context.chunk_bytes, self.nbytes - start), dtype=torch.uint8, device=CPU
-                )
-                self.read([(start, memory)])
-                copy[start : start + len(memory)] = memory
+            for index, chunk in enumerate(copy.split(context.chunk_bytes)):
+                memory = torch.empty(len(chunk), dtype=torch.uint8, device=CPU)
+                self.read([(index * context.chunk_bytes, memory)])
+                chunk.copy_(memory)
             context.whole_copies[self.piece()] = copy._handle
         return context.whole_copies[self.piece()]
 

@@ -56,8 +56,12 @@ class Rank:
         )
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def on_ranks(*counts):
-    """The test takes a `Rank` first, and then only parametrized values."""
+    """The test takes a `Rank` first, and then only parametrized values. With no counts, `ranks` is one of those."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -68,7 +72,7 @@ def on_ranks(*counts):
         test.__signature__ = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         )
-        return pytest.mark.parametrize("ranks", counts)(test)
+        return pytest.mark.parametrize("ranks", counts)(test) if counts else test
 
     return decorate
 

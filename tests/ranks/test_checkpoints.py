@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import peft
 import pytest
@@ -13,9 +14,8 @@ from torch import nn
 
 from offload_core import CheckpointError, DistributedError
 from offload_core._checkpoint import stream
-from tests.core.conftest import ACCELERATORS
 from tests.core.support import assert_same, outcome, plain
-from tests.ranks.launch import Rank, launch, on_ranks
+from tests.ranks.launch import Rank, launch, on_ranks, slow
 from tests.ranks.oracle import WIDTH, adamw, model_loss, odd_mlp, ours, train, transformer
 
 
@@ -39,18 +39,19 @@ def files_in(folder):
     return json.loads((folder / "manifest.json").read_text())["files"]
 
 
-@on_ranks(2)
+@on_ranks()
 @pytest.mark.parametrize(
-    ("accelerator", "partition_weights", "optimizer", "dtype"),
+    ("ranks", "accelerator", "partition_weights", "optimizer", "dtype"),
     [
-        (ACCELERATORS[0], True, "torch", "float32"),
-        (ACCELERATORS[0], False, "ours", "float32"),
-        (ACCELERATORS[-1], True, "ours", "bfloat16"),
+        (2, "cpu", True, "torch", "float32"),
+        (2, "cpu", False, "ours", "float32"),
+        (2, "sim", True, "ours", "bfloat16"),
+        (3, "sim", True, "ours", "float32"),
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(rank, accelerator, partition_weights, optimizer, dtype):
     options = ({"torch": adamw, "ours": ours}[optimizer], getattr(torch, dtype))
-    with rank.engine("128KiB", accelerator, partition_weights=partition_weights) as engine:
+    with rank.engine("256KiB", accelerator, partition_weights=partition_weights) as engine:
         used = start(engine, *options)
         torch.manual_seed(rank.number)
         advance(*used)
@@ -61,6 +62,7 @@ def test_a_resumed_run_is_the_unbroken_one(rank, accelerator, partition_weights,
             assert_same(advance(*run), expected)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ties_masters_and_lora_resume(rank):
     def build(engine):
@@ -122,6 +124,17 @@ def test_it_loads_at_any_world_size(tmp_path):
     assert_same(load_step_and_save(Rank(0, 1, tmp_path), loads=True)[1], saved)
 
 
+@on_ranks(3)
+def test_it_loads_what_two_ranks_wrote_at_9a12d2c(rank):
+    folder = Path(__file__).with_name("checkpoint-9a12d2c")
+    with rank.engine(min_paged_bytes=0) as engine:
+        model = engine.offload(nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)))
+        optimizer = ours(model.parameters())
+        extra = engine.load_checkpoint(folder, model, optimizer)
+        assert extra["rank"] == [0, 1, 0][rank.number]
+        assert_same(outcome(model, optimizer), extra["outcome"])
+
+
 @on_ranks(2)
 def test_a_failure_on_one_rank_is_an_error_on_all_and_nothing_is_lost(rank):
     folder, write = rank.folder / "c", stream.Stream.write
@@ -171,7 +184,7 @@ def save_while_one_rank_is_killed(rank, victim):
     return saved
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, slow(1)])
 def test_a_kill_leaves_the_old_checkpoint_and_the_next_save_clears_up(tmp_path, victim):
     saved = launch(2, tmp_path, save_while_one_rank_is_killed, killed=[victim], victim=victim)[1 - victim]
     assert_same(load_step_and_save(Rank(0, 1, tmp_path), loads=True)[1], saved)

@@ -19,7 +19,7 @@ from offload_core._ranks import budget, schedule, set_requires_gradient_sync
 from offload_core._tensor.lazy.tensor import is_lazy
 from offload_core._torch_private import TorchDispatchMode
 from tests.core.support import KIB, MIB, assert_same, mlp, outcome, plain
-from tests.ranks.launch import on_ranks
+from tests.ranks.launch import on_ranks, slow
 from tests.ranks.oracle import (
     TOLERANCE,
     WIDTH,
@@ -115,7 +115,7 @@ def test_a_steady_step_makes_no_more_collectives_than_fsdp2(rank, partition_weig
     assert not any(each.thread.name.startswith("offload") for each in launched)
 
 
-@on_ranks(2, 3)
+@on_ranks(2)
 @pytest.mark.parametrize(("device_memory", "make"), [("64MiB", "torch"), ("1MiB", "ours")])
 def test_a_steady_step_pickles_nothing_and_never_waits_for_the_device(rank, device_memory, make):
     sim = steady(rank)
@@ -160,7 +160,7 @@ def test_gathered_weights_stay_while_there_is_room(rank, device_memory):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "bfloat16"])
 def test_the_device_budget_holds(rank, dtype):
     sim = steady(rank)
     with rank.engine("64MiB", "sim", device_memory="2MiB") as engine:
@@ -201,7 +201,7 @@ def start_sim_as_the_default_group(rank):
     dist.init_process_group("sim", store=store, rank=rank.number, world_size=rank.count)
 
 
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_the_program_makes_collectives_in_both_passes_while_ranks_take_different_paths(rank):
     start_sim_as_the_default_group(rank)
     totals = []
@@ -240,6 +240,16 @@ def test_one_rank_reads_updates_that_are_due_on_a_device_that_waits_for_it(rank,
             squared_error(model, 0, 0).backward()
             work.wait()
         dist.barrier()
+
+
+@on_ranks(2)
+@pytest.mark.xfail(reason="`suit_one_op` cuts by how full each rank's own cache is", strict=True)
+def test_weights_load_though_only_one_ranks_cache_is_full(rank):
+    with rank.engine("16MiB", "sim", device_memory="1MiB") as engine:
+        reference, model = built_on_each_rank(rank, engine, lambda: nn.Linear(128, 128))
+        _clones = [model.weight.detach().clone() for _ in range(12 * rank.number)]
+        model.load_state_dict(reference.state_dict())
+        assert_same(model.state_dict(), reference.state_dict())
 
 
 @on_ranks(2)

@@ -18,7 +18,7 @@ from offload_core import ConfigError, DistributedError, StorageError
 from offload_core._ranks import schedule, step
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
-from tests.ranks.launch import launch, on_ranks
+from tests.ranks.launch import launch, on_ranks, slow
 from tests.ranks.oracle import (
     WIDTH,
     Branches,
@@ -105,6 +105,7 @@ def test_save_pretrained_on_one_rank_after_the_group_is_destroyed(rank):
             )
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_closing_rank_serves_for_longer_than_the_timeout(rank):
     with rank.engine() as engine:
@@ -197,6 +198,19 @@ def test_an_exception_on_one_rank_ends_the_others(rank):
 
 
 @on_ranks(2)
+def test_a_backward_pass_that_raises_on_one_rank_ends_the_others(rank):
+    with rank.engine() as engine:
+        model = engine.offload(odd_mlp())
+        if rank.number == 1:
+            hook = model[0][0].weight.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                squared_error(model, 0, 0).backward()
+            hook.remove()
+        with pytest.raises(DistributedError, match="backward pass raised"):
+            squared_error(model, 0, 0).backward()
+
+
+@on_ranks(2)
 def test_distributed_data_parallel_works_over_engines_that_work_alone(rank):
     with rank.engine(distributed=False) as engine:
         reference, model = built_on_each_rank(rank, engine, odd_mlp)
@@ -229,7 +243,7 @@ def test_a_rank_takes_part_in_the_gathers_that_it_skips(rank):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("other_rank", ["trains on", "waits in a barrier", "closes"])
+@pytest.mark.parametrize("other_rank", ["trains on", slow("waits in a barrier"), slow("closes")])
 def test_a_full_swap_disk_under_save_pretrained_is_named_and_hangs_no_rank(rank, other_rank):
     # safetensors tries again after the first error, and then finds that the ranks have been ended.
     is_refused = pytest.raises((DistributedError, StorageError), match=r"swap file .* cannot grow")

@@ -1,7 +1,11 @@
 """A rehearsal of what `make gpu-check` runs over NCCL."""
 
+import pytest
+
 from tests.ranks import one_device
+from tests.ranks.launch import slow
 
 
-def test_two_ranks_on_one_device_match_one_process():
-    one_device.main("sim", ["own-collectives", "different-paths", "async-all-reduce"], "forkserver")
+@pytest.mark.parametrize("case", [slow("own-collectives"), slow("different-paths"), "async-all-reduce"])
+def test_two_ranks_on_one_device_match_one_process(case):
+    one_device.main("sim", [case], "forkserver")

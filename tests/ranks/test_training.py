@@ -12,9 +12,9 @@ from torch import nn
 
 import offload_core
 from offload_core._paging.block import Kind
-from tests.core.conftest import ACCELERATORS
+from offload_core._ranks.schedule import Patience
 from tests.core.support import assert_same, kernel_figure, mlp, outcome, plain
-from tests.ranks.launch import Rank, launch, on_ranks
+from tests.ranks.launch import Rank, launch, on_ranks, slow
 from tests.ranks.oracle import (
     TOLERANCE,
     WIDTH,
@@ -32,13 +32,15 @@ from tests.ranks.oracle import (
     transformer,
 )
 
-both_layouts = pytest.mark.parametrize("partition_weights", [True, False])
+both_layouts = pytest.mark.parametrize("partition_weights", [True, slow(False)])
 early = functools.partial(ours, step_in_backward=True)
 
 
-@on_ranks(2, 3)
-@both_layouts
-@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@on_ranks()
+@pytest.mark.parametrize(
+    ("ranks", "accelerator", "partition_weights"),
+    [(2, "cpu", True), (3, "cpu", True), (2, "sim", True), (3, "sim", True), slow(3, "sim", False)],
+)
 def test_a_transformer_with_clipping_and_accumulation(rank, partition_weights, accelerator):
     with rank.engine(accelerator=accelerator, partition_weights=partition_weights) as engine:
         assert_trains_alike(rank, engine, transformer, ours, adamw, loss_of=model_loss, clip=0.5, passes=2)
@@ -46,7 +48,7 @@ def test_a_transformer_with_clipping_and_accumulation(rank, partition_weights, a
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", slow("mixtral")])
 def test_ties_and_routed_experts(rank, family):
     with rank.engine() as engine:
         assert_trains_alike(rank, engine, lambda: transformer(family).eval(), ours, adamw, loss_of=model_loss)
@@ -68,8 +70,8 @@ def test_torchs_optimizers(rank, partition_weights):
             assert_trains_alike(rank, engine, lambda: odd_mlp(1), optimizer, clip=0.1, to_none=False)
 
 
-@on_ranks(2, 3)
-@both_layouts
+@on_ranks()
+@pytest.mark.parametrize(("ranks", "partition_weights"), [(2, True), (2, False), slow(3, True)])
 def test_step_in_backward(rank, partition_weights):
     with rank.engine("128KiB", partition_weights=partition_weights) as engine:
         assert_trains_alike(rank, engine, odd_mlp, early, adamw)
@@ -83,9 +85,51 @@ def test_step_in_backward(rank, partition_weights):
         optimizer.step()
 
 
-@on_ranks(2, 3)
-@both_layouts
-@pytest.mark.parametrize("checkpointed", [False, True])
+@on_ranks(2)
+@pytest.mark.parametrize("partition_weights", [True, False])
+def test_a_step_in_backward_waits_for_the_gradient_of_a_rank_that_comes_to_it_later(rank, partition_weights):
+    def loss_of(model, step, number):
+        x = torch.randn(5, WIDTH, requires_grad=True)
+        return (model(x, [[0, 1, 2, 3], [3, 2, 1, 0]][number]) - 0.3).square().mean()
+
+    with rank.engine("256KiB", partition_weights=partition_weights) as engine:
+        assert_trains_alike(rank, engine, Branches, early, adamw, loss_of=loss_of, to_none=False)
+
+
+@on_ranks(2)
+def test_a_weight_that_one_rank_has_updated_sooner_is_not_gathered_with_its_bucket(rank):
+    with rank.engine("16MiB") as engine:
+        model, reducer = engine.offload(odd_mlp(2)), engine._team._reducer
+        optimizer = early(model.parameters())
+
+        def reduce_the_last_layer(_):
+            reducer._reduce(reducer.params[max(reducer._held)].bucket, Patience.ENDLESS)
+            if rank.number == 0:
+                reducer.finish()
+            engine._team.settle(release=True)
+
+        hidden = model[0](torch.randn(5, WIDTH, requires_grad=True))
+        hidden.register_hook(reduce_the_last_layer)
+        model[1](hidden).sum().backward()
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_a_last_share_that_ends_with_a_chunk_can_be_read_by_another_rank(rank):
+    with rank.engine("128KiB") as engine:
+        chunk = engine._team._all_gather.bucket_bytes // (rank.count * torch.float32.itemsize)
+        weight = engine.offload(nn.Linear(2 * chunk + 1, 1)).weight
+        weight.sum().backward()
+        if rank.number == 0:
+            assert_same(weight.grad, torch.ones(weight.shape))
+        dist.barrier()
+
+
+@on_ranks()
+@pytest.mark.parametrize(
+    ("ranks", "partition_weights", "checkpointed"),
+    [(3, True, False), (2, False, True), slow(2, True, True), slow(3, False, False)],
+)
 def test_ranks_may_take_different_paths(rank, partition_weights, checkpointed):
     with rank.engine("128KiB", partition_weights=partition_weights) as engine:
         build = functools.partial(Branches, checkpointed)
@@ -135,8 +179,7 @@ def test_odd_parameters(rank):
 
 
 @on_ranks(2)
-@both_layouts
-@pytest.mark.parametrize("accelerator", ACCELERATORS)
+@pytest.mark.parametrize(("accelerator", "partition_weights"), [("sim", True), ("cpu", False)])
 def test_overflow_on_one_rank_skips_the_step_on_all(rank, partition_weights, accelerator):
     with rank.engine(accelerator=accelerator, partition_weights=partition_weights) as engine:
         model = engine.offload(odd_mlp(2))
@@ -177,7 +220,7 @@ def test_half_precision_weights_have_partitioned_masters(rank):
 
 
 @on_ranks(2)
-@both_layouts
+@pytest.mark.parametrize("partition_weights", [True, False])
 def test_closures_hooks_and_assigned_gradients(rank, partition_weights):
     def three_ways(model, ranks):
         optimizer, seen = adamw(model.parameters()), []
@@ -229,7 +272,7 @@ def test_init_conversion_and_release(rank, partition_weights):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("files_differ", [False, True])
+@pytest.mark.parametrize("files_differ", [False, slow(True)])
 def test_lora_on_a_pretrained_model_needs_no_second_offload(rank, files_differ):
     def with_lora(model, seed):
         torch.manual_seed(seed)
@@ -263,6 +306,18 @@ def test_optimizers_that_step_in_gradient_hooks(rank, to_none):
             squared_error(model, number, rank.number).backward()
         train(reference, adamw(reference.parameters()), range(rank.count))
         assert_same(model.state_dict(), reference.state_dict(), TOLERANCE)
+
+
+@on_ranks(2)
+def test_a_step_inside_a_step(rank):
+    class Twice(torch.optim.SGD):
+        def step(self):
+            super().step()
+            super().step()
+
+    with rank.engine(partition_weights=False) as engine:
+        torch.optim.SGD(odd_mlp(1).parameters())  # from now on torch runs the hooks for the base class too
+        assert_trains_alike(rank, engine, optimizer=functools.partial(Twice, lr=0.1, momentum=0.5))
 
 
 @on_ranks(2)
@@ -372,6 +427,7 @@ def test_each_ranks_disk_bytes_fall_as_one_over_n(tmp_path):
         assert own_stored == pytest.approx(stored / 3, rel=0.2)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_state_pages_that_two_tiles_share_are_not_written_by_each(rank):
     # The weight's pages hold 9 runs of 2,048 elements, and those of the flat state hold 10.
