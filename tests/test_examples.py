@@ -119,7 +119,7 @@ def test_diffusion(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["diffusion.py", "tiny", "--host-memory", "256KiB", "--steps", "2"])
-    runpy.run_path(EXAMPLES / "diffusion.py", run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "diffusion.py"), run_name="__main__")
     assert re.match(r"[1-9][\d,]+ bytes were read", capsys.readouterr().out)
     pipe.text_encoder.eval()
     (expected,) = pipe(

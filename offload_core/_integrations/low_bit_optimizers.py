@@ -39,8 +39,23 @@ def _page_state(weight: PagedTensor, *state: torch.Tensor | None) -> None:
             page_in_place(weight._handle.pager, tensor, Kind.OPTIMIZER)
 
 
-def _bitsandbytes_hooks(module: ModuleType) -> contextlib.AbstractContextManager[None]:
-    return wrapped_if_there(module, "optimizer_update_8bit_blockwise", _in_blocks)
+@contextlib.contextmanager
+def _bitsandbytes_hooks(module: ModuleType) -> Iterator[None]:
+    with (
+        wrapped_if_there(module.F, "optimizer_update_8bit_blockwise", _in_blocks),
+        wrapped_if_there(module.Optimizer8bit, "get_state_buffer", _paged_like_the_weight),
+    ):
+        yield
+
+
+def _paged_like_the_weight(new_state: Function) -> Function:
+    """`PagedAdamW` would take unified memory, which is outside the budgets."""
+
+    @functools.wraps(new_state)
+    def hook(optimizer: object, p: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
+        return torch.zeros_like(p, dtype=dtype) if isinstance(p, PagedTensor) else new_state(optimizer, p, dtype)
+
+    return hook
 
 
 def _in_blocks(update: Function) -> Function:
@@ -111,6 +126,6 @@ def _copy_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
 
 
 patches = [
-    ModulePatch("bitsandbytes.functional", _bitsandbytes_hooks),
+    ModulePatch("bitsandbytes.optim.optimizer", _bitsandbytes_hooks),
     ModulePatch("torchao.optim.adam", _torchao_hooks),
 ]

@@ -17,7 +17,7 @@ def test_the_qlora_example(tiny_model, tmp_path, monkeypatch, capsys):  # noqa: 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OFFLOAD_ACCELERATOR", "cpu")
     monkeypatch.setattr(sys, "argv", ["qlora.py", str(tiny_model), "--host-memory=256KiB", "--nvme-path=swap"])
-    example = runpy.run_path(ROOT / "examples/qlora.py", run_name="__main__")
+    example = runpy.run_path(str(ROOT / "examples/qlora.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert re.search(r"[1-9][\d,]+ bytes were read", printed)
 

@@ -48,6 +48,17 @@ def test_the_numbers_are_the_librarys_own(any_engine, library, in_tiles, monkeyp
     assert large and all(map(is_paged, large))
 
 
+@pytest.mark.parametrize("name", ["PagedAdamW8bit", "PagedAdamW32bit"])
+def test_the_engine_stands_in_for_unified_memory(any_engine, name, monkeypatch):
+    optimizers, engine = pytest.importorskip("bitsandbytes.optim"), any_engine("8MiB")
+    monkeypatch.setattr(optimizers.optimizer, "_PAGED_DEVICE_TYPES", {engine.device.type}, raising=False)
+    expected, actual = twins(engine, mlp(1, 512))
+    optimizer = getattr(optimizers, name)(actual.parameters())
+    reference = getattr(optimizers, name.removeprefix("Paged"))(expected.parameters())
+    assert_same(train(actual, optimizer, width=512), train(expected, reference, width=512))
+    assert is_paged(optimizer.state[actual[0][0].weight]["state1"])
+
+
 @pytest.mark.slow
 def test_torchao_compiles_its_update(cpu_engine):
     expected, actual = twins(cpu_engine("2MiB"), mlp(1, 256))
