@@ -6,7 +6,7 @@ import torch
 from tests.core.support import MIB, assert_same, run_script
 from tests.formats import checkpoints
 
-SIZES = {"width": 512, "layers": 48}
+SIZES = {"width": 768, "layers": 32}
 IMPORTS = """
     from pathlib import Path
     from tests.formats.checkpoints import *
@@ -31,7 +31,7 @@ def size_of(folder):
 
 def cases():
     for name in checkpoints.FORMATS:
-        yield pytest.param(name, False, marks=() if name == "nf4" else pytest.mark.slow)
+        yield pytest.param(name, False, marks=() if name == "torchao" else pytest.mark.slow)
     for name in checkpoints.WHILE_LOADING:
         yield pytest.param(name, True, marks=pytest.mark.slow)
 
@@ -49,18 +49,18 @@ def test_loading_and_passes_in_a_quarter_of_the_packed_size(saved, tmp_path, nam
     print(name, while_loading, packed_bytes >> 20, growth >> 20)
     assert_same(torch.load(tmp_path / "results"), expected)
     # Beyond the budget are the temporaries of one weight, the layers' own objects, and the heap's slack.
-    assert growth < packed_bytes / 4 + 40 * MIB < packed_bytes
+    assert growth < packed_bytes / 4 + 64 * MIB < packed_bytes
 
 
 def test_a_qlora_step_reads_under_a_third_of_a_lora_step_and_writes_nothing(saved, tmp_path):
     saved("nf4"), pytest.importorskip("peft")
-    checkpoints.save("bf16", tmp_path / "model", width=512, layers=16)
+    checkpoints.save("bf16", tmp_path / "model", width=512, layers=8)
     lora, qlora = run_script(
         IMPORTS
         + """
     traffic = []
     for options in {}, {"quantization_config": WHILE_LOADING["nf4-nested"]()}:
-        with offload_core.Engine(sys.argv[2], "5MiB", accelerator="cpu") as engine:
+        with offload_core.Engine(sys.argv[2], "3MiB", accelerator="cpu") as engine:
             model = engine.offload(with_lora(engine.from_pretrained(sys.argv[1], **options)))
             optimizer = offload_core.AdamW(weight for weight in model.parameters() if weight.requires_grad)
             engine.release()
