@@ -22,7 +22,7 @@ def check_files():
     folders = {file.split("/")[0] for file in files}
     assert folders == {*PACKAGES, f"offload_core-{distribution.version}.dist-info"}, folders
     endings = (sysconfig.get_config_var("EXT_SUFFIX"), ".pyi")
-    extensions = {name + end for name in ("aio_kernels/_native", "offload_core/_malloc") for end in endings}
+    extensions = {name + end for name in ("aio_kernels/_native", "offload_core/_sigint") for end in endings}
     extensions.add(f"offload_core/_sigint{endings[0]}")
     missing = {*extensions, *(f"{name}/py.typed" for name in PACKAGES)} - files
     assert not missing, missing

@@ -2,7 +2,6 @@
 
 import os
 
-from offload_core._malloc import flush_thread_cache
 from offload_core._process import libc, resident
 from offload_core._sizes import MIB
 
@@ -56,9 +55,6 @@ class Heap:
         if self._unchecked_bytes < _CHECK_BYTES:
             return
         self._unchecked_bytes = 0
-        if self in _keepers:
-            # An aligned tensor needs a little more than the hole that its twin left, so holes must merge.
-            flush_thread_cache()
         if resident().anonymous_bytes > self._baseline_bytes + self._slack_bytes:
             _trim()
             self._baseline_bytes = max(self._baseline_bytes, resident().anonymous_bytes)

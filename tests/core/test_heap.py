@@ -65,31 +65,3 @@ def test_it_is_kept_for_the_last_engine_and_not_in_a_forked_child(tmp_path):
     print(json.dumps([is_kept(), os.waitpid(child, 0)[1]]))
     """
     assert run_script(MALLOC + IS_KEPT + script, tmp_path) == [True, 0]
-
-
-def test_holes_merge_across_the_small_chunks_between_them():
-    fits_a_hole = run_script(
-        MALLOC
-        + """
-    from offload_core._malloc import flush_thread_cache
-    size, step = 1000, 1008
-    chunks = (ctypes.c_size_t * 20_000)()
-    for index in range(len(chunks)):
-        chunks[index] = libc.malloc(size)
-    run = chunks[-701:-1]
-    assert run[-1] - run[0] == 699 * step
-    for chunk in sorted(run, key=lambda chunk: (chunk - run[0]) // step % 100 != 50):
-        libc.free(chunk)  # the first seven are cached, and cut the run into eight holes
-
-    def fits_a_hole():
-        taken = [libc.malloc(110 * step) for _ in range(200)]
-        for chunk in taken:
-            libc.free(chunk)
-        return any(run[0] <= chunk < run[-1] for chunk in taken)
-
-    before = fits_a_hole()
-    flush_thread_cache()
-    print(json.dumps([before, fits_a_hole()]))
-    """
-    )
-    assert fits_a_hole == [False, True]
