@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from offload_core._integrations._owners import owner_of
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
+from offload_core._integrations._patching import Function, ModulePatch, wrapped_if_there
 from offload_core._loading.optimizer import restoring
 from offload_core._loading.pickled import open_pickled
 from offload_core._loading.weights import open_weights
@@ -81,10 +81,7 @@ def _memory_of(tensor: torch.Tensor) -> object:
 
 
 def _patch(module_name: str, name: str, wrap: Any) -> ModulePatch:
-    return ModulePatch(
-        module_name,
-        lambda module: wrapped(module, name, wrap) if hasattr(module, name) else contextlib.nullcontext(),
-    )
+    return ModulePatch(module_name, lambda module: wrapped_if_there(module, name, wrap))
 
 
 _patches = (

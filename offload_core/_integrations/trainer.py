@@ -17,7 +17,8 @@ from offload_core._loading.weights import open_weights
 logger = logging.getLogger(__name__)
 
 _LOADERS = ("_load_from_checkpoint", "_load_best_model", "_load_optimizer_and_scheduler")
-_SET_UP = "create_accelerator_and_postprocess"
+# Under `offload run`, a model that the program has built is paged only between these two.
+_SET_UPS = ("create_accelerator_and_postprocess", "_wrap_model")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 
 
@@ -25,12 +26,13 @@ _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 def _hooks(module: ModuleType) -> Iterator[None]:
     trainer = module.Trainer
     with contextlib.ExitStack() as stack:
-        if all(hasattr(trainer, name) for name in (*_LOADERS, _SET_UP)) and hasattr(
+        if all(hasattr(trainer, name) for name in (*_LOADERS, *_SET_UPS)) and hasattr(
             module, "load_sharded_checkpoint"
         ):
             for name in _LOADERS:
                 stack.enter_context(wrapped(trainer, name, _within_budget))
-            stack.enter_context(wrapped(trainer, _SET_UP, _on_one_device))
+            for name in _SET_UPS:
+                stack.enter_context(wrapped(trainer, name, _on_one_device))
             stack.enter_context(wrapped(module, "load_sharded_checkpoint", _all_shards_at_once))
         else:
             refusal = refusing_version("transformers", lambda self: [self.model])
@@ -70,12 +72,12 @@ def _on_one_device(set_up: Function) -> Function:
     """Otherwise `nn.DataParallel` would copy the whole model to every GPU."""
 
     @functools.wraps(set_up)
-    def hook(trainer: Any) -> None:
+    def hook(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.args.n_gpu > 1 and owner_of(trainer.model) is not None:
             logger.warning(
                 "An engine computes on one GPU. To use all of them, start this program with torchrun."
             )
             trainer.args._n_gpu = 1
-        set_up(trainer)
+        return set_up(trainer, *args, **kwargs)
 
     return hook
