@@ -1,13 +1,6 @@
-"""Programs as users write them, with no word of offload_core. Each runs with a DeepSpeed config, or with None.
+"""Programs as users write them, with no word of offload_core. Each runs with a DeepSpeed config, or with None."""
 
-As a script, this forks the ranks of each program that it is asked for, so that all share one round of imports.
-"""
-
-import json
 import os
-import socket
-import sys
-import traceback
 
 import accelerate
 import datasets
@@ -183,38 +176,7 @@ def dpo(config):
     return logged(trainer)
 
 
-def _run_rank(rank, port, program, folder, ranks, options):
-    os.chdir(folder)
-    log = os.open(f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    if ranks > 1:
-        numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-        launch = {**numbers, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-        os.environ.update({name: str(value) for name, value in launch.items()})
-    result = globals()[program](**options)
-    engine = sys.modules["offload_core._integrations.deepspeed"].runs[0].get_engine()
-    with open(f"{rank}.json", "w") as file:
-        json.dump([result, vars(engine.stats())], file)
-    torch.distributed.barrier()
+def measured(program, *arguments, **options):
+    from offload_core._integrations.deepspeed import runs
 
-
-def _serve():
-    for line in sys.stdin:
-        job, children = json.loads(line), []
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        for rank in range(job["ranks"]):
-            if not (child := os.fork()):
-                try:
-                    _run_rank(rank, port, **job)
-                except BaseException:
-                    traceback.print_exc()
-                    os._exit(1)
-                os._exit(0)
-            children.append(child)
-        print(max(os.waitpid(child, 0)[1] for child in children), flush=True)
-
-
-if __name__ == "__main__":
-    _serve()
+    return globals()[program](*arguments, **options), runs[0].get_engine().stats()

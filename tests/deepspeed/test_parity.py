@@ -33,6 +33,6 @@ def test_one_rank_gives_deepspeeds_numbers(case, tmp_path):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("case", ["decay", "unused-block"])
+@pytest.mark.parametrize("case", ["unused-block", pytest.param("decay", marks=pytest.mark.slow)])
 def test_two_ranks_give_deepspeeds_numbers(rank, case):
     assert_agrees(case, rank.folder, recording(2)[rank.number])

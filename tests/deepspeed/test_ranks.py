@@ -27,6 +27,8 @@ from tests.deepspeed.support import (
 )
 from tests.ranks.launch import on_ranks
 
+slow = pytest.mark.slow
+
 
 def assert_alike_on_all_ranks(value):
     values = [None] * dist.get_world_size()
@@ -50,7 +52,9 @@ def test_each_stage_equals_one_process_with_all_the_data(rank):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("block_config", ["same", "none", "other"])
+@pytest.mark.parametrize(
+    "block_config", ["none", *(pytest.param(each, marks=slow) for each in ("same", "other"))]
+)
 def test_a_model_that_was_built_in_a_block(rank, block_config):
     def build():
         return new_model().append(torch.nn.Linear(WIDTH, 2000))
@@ -97,7 +101,9 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(rank):
 
 @on_ranks(2)
 @pytest.mark.parametrize(
-    ("stage", "optimizer"), [(3, ADAM), (3, SGD), (2, SGD)], ids=["adam", "sgd", "whole"]
+    ("stage", "optimizer"),
+    [(3, ADAM), pytest.param(3, SGD, marks=slow), pytest.param(2, SGD, marks=slow)],
+    ids=["adam", "sgd", "whole"],
 )
 def test_saving_and_resuming(rank, stage, optimizer):
     settings = {"bf16": BF16, "optimizer": optimizer, "zero_optimization": zero(stage, rank.folder / "swap")}

@@ -1,10 +1,6 @@
 """Unchanged programs with a DeepSpeed config under `offload run`, against themselves in plain PyTorch."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,17 +8,19 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from accelerate.state import AcceleratorState, GradientState
 
 from tests.core.support import MIB
 from tests.deepspeed import programs
 from tests.deepspeed.support import zero
 from tests.deepspeed.test_trainer import CONFIG as EVERYTHING_AUTO
 from tests.deepspeed.test_trainer import auto
+from tests.run import server
+from tests.trainers.support import fresh_accelerate  # noqa: F401
 
 CONFIG = {key: value for key, value in EVERYTHING_AUTO.items() if key not in ("optimizer", "scheduler")}
 CONFIG["zero_optimization"] = {**CONFIG["zero_optimization"], **auto("stage3_param_persistence_threshold")}
 WITH_OPTIMIZER = {**CONFIG, "optimizer": EVERYTHING_AUTO["optimizer"]}
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -40,33 +38,14 @@ def home(tmp_path_factory):
     return home
 
 
-@pytest.fixture(scope="module")
-def server(home):
-    command = [sys.executable, "-m", "offload_core", "run", programs.__file__]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(home / "cache")}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
-        yield process
-        os.killpg(process.pid, signal.SIGKILL)
-
-
 @pytest.fixture
-def offloaded(server, home, tmp_path, monkeypatch):
+def offloaded(home, tmp_path, monkeypatch):
     (folder := home / tmp_path.name).mkdir()
     monkeypatch.chdir(folder)
 
     def run(program, config, ranks=1, **options):
-        job = {
-            "program": program,
-            "folder": str(folder),
-            "ranks": ranks,
-            "options": {"config": config, **options},
-        }
-        print(json.dumps(job), file=server.stdin, flush=True)
-        status = server.stdout.readline()
-        assert status == "0\n", "\n".join(log.read_text()[-3000:] for log in folder.glob("*.log"))
-        result, stats = json.loads(Path("0.json").read_text())
-        assert stats["host_bytes"] <= MIB < stats["bytes_read"] * ranks
+        result, stats = server.offloaded(programs.measured, program, config, ranks=ranks, **options)[0][0]
+        assert stats.host_bytes <= MIB < stats.bytes_read * ranks
         assert Path("swap").is_dir()
         return result
 
@@ -79,12 +58,7 @@ def plainly(home, tmp_path, monkeypatch):
         (folder := home / f"{tmp_path.name}-plain").mkdir(exist_ok=True)
         with monkeypatch.context() as patch:
             patch.chdir(folder)
-            patch.setattr(os, "environ", dict(os.environ))
-            try:
-                return getattr(programs, program)(None, **options), folder
-            finally:
-                AcceleratorState._reset_state(reset_partial_state=True)
-                GradientState._reset_state()
+            return getattr(programs, program)(None, **options), folder
 
     return run
 
@@ -98,7 +72,7 @@ def saved(folder):
     return safetensors.torch.load_file(file)
 
 
-@pytest.mark.parametrize(("ranks", "lora"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "lora"), [(1, False), (2, False), pytest.param(2, True, marks=slow)])
 def test_a_trainer_trains_evaluates_saves_and_resumes(offloaded, plainly, ranks, lora):
     Path("ds_config.json").write_text(json.dumps(CONFIG if lora else WITH_OPTIMIZER))
     expected, folder = plainly("trainer", lora=lora)
@@ -110,13 +84,14 @@ def test_a_trainer_trains_evaluates_saves_and_resumes(offloaded, plainly, ranks,
     assert_close(saved("tuned"), weights, 0)
 
 
-@pytest.mark.parametrize(("ranks", "loads_first"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "loads_first"), [(1, False), pytest.param(2, True, marks=slow)])
 def test_bf16(offloaded, plainly, ranks, loads_first):
     ours = offloaded("trainer", CONFIG, ranks, bf16=True, loads_first=loads_first)
     assert_close(ours, plainly("trainer")[0], 1e-2)
     assert {weight.dtype for weight in saved("tuned").values()} == {torch.bfloat16}
 
 
+@slow
 def test_stage_2_and_the_best_model(offloaded, plainly):
     options = {
         "eval_strategy": "steps",
@@ -129,6 +104,7 @@ def test_stage_2_and_the_best_model(offloaded, plainly):
     assert_close((ours, saved("tuned")), (expected, saved(folder / "tuned")))
 
 
+@slow
 @pytest.mark.parametrize(("program", "ranks"), [("sft", 1), ("dpo", 2), ("from_scratch", 1)])
 def test_other_trainers(offloaded, plainly, program, ranks):
     assert_close(offloaded(program, CONFIG, ranks), plainly(program)[0])
@@ -147,7 +123,9 @@ def test_inference_with_a_bare_config(offloaded, plainly):
     )
 
 
-@pytest.mark.parametrize(("optimizer", "ranks"), [("AdamW", 2), ("SGD", 1), ("the config's", 1)])
+@pytest.mark.parametrize(
+    ("optimizer", "ranks"), [pytest.param("AdamW", 2, marks=slow), ("SGD", 1), ("the config's", 1)]
+)
 def test_an_accelerate_loop(offloaded, plainly, optimizer, ranks):
     config, options = CONFIG, {"optimizer_class": optimizer}
     if optimizer == "the config's":

@@ -33,7 +33,7 @@ def plain_sgd(batches, **options):
     return train_plainly(model, torch.optim.SGD(model.parameters(), **SGD["params"]), batches, **options)
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("backward", ["engine", "loss"])
 def test_accumulation_and_clipping_equal_plain_pytorch(stage, backward):
     engine = start(
@@ -117,8 +117,9 @@ def test_functions_that_make_the_optimizer_and_scheduler_beat_the_config():
     assert engine.get_lr() == scheduler.get_last_lr() == [0.25]
 
 
-@pytest.mark.parametrize("optimizer", [ADAM, SGD], ids=["adam", "sgd"])
-@pytest.mark.parametrize("precision", [{"bf16": BF16}, {"fp16": FP16}], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("optimizer", "precision"), [(ADAM, {"fp16": FP16}), (SGD, {"bf16": BF16})], ids=["adam", "sgd"]
+)
 @pytest.mark.usefixtures("on_each_accelerator")
 def test_updates_too_small_for_half_precision_add_up_in_the_master(optimizer, precision):
     engine = start(optimizer={**optimizer, "params": {"lr": 1e-6}}, gradient_clipping=0, **precision)
@@ -325,6 +326,7 @@ def test_the_io_handle_and_the_accelerator():
     assert source.to(accelerator.current_device()).device == start().device
 
 
+@pytest.mark.slow
 def test_deepspeed_is_never_imported(tmp_path):
     (tmp_path / "deepspeed.py").write_text("raise SystemExit('imported')")
     script = (

@@ -1,21 +1,26 @@
 import pytest
-import torch
 
 from accelerators import resolve_accelerator
 from tests.core.conftest import ACCELERATORS
 from tests.core.support import assert_same
 from tests.run.programs import habits
-from tests.run.support import PROGRAMS, RUN, python, report_of
+from tests.run.server import SMALL, offloaded
+from tests.run.support import report_of
+
+*OTHERS, DEVICE = ACCELERATORS
 
 
-@pytest.fixture(scope="module", params=ACCELERATORS)
+@pytest.fixture(
+    scope="module", params=[DEVICE, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def run(request, llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    options = ["--device-memory", "256KiB", "--nvme-path", "swap"]
-    program = [PROGRAMS / "habits.py", llama, "outcomes"]
-    result = python(*RUN, *options, *program, cwd=folder, OFFLOAD_ACCELERATOR=request.param)
-    line = report_of(result)
-    return resolve_accelerator(request.param).device, torch.load(folder / "outcomes"), line, folder
+    options, variables = (
+        {**SMALL, "nvme_path": [str(folder / "swap")]},
+        {"OFFLOAD_ACCELERATOR": request.param},
+    )
+    (outcomes,), log = offloaded(habits.outcomes, llama, options=options, variables=variables)
+    return resolve_accelerator(request.param).device, outcomes, report_of(log), folder
 
 
 @pytest.mark.parametrize("name", habits.CASES)

@@ -30,19 +30,30 @@ def test_arguments_streams_and_the_end_are_pythons(flags, program, ending):
     assert line.startswith("nothing was paged") or "SIGTERM" in ending
 
 
+def test_an_installed_command_is_found_by_its_name():
+    assert python(*RUN, "pip", "--version").stdout.startswith("pip ")
+
+
 def test_the_environments_own_sitecustomize_still_runs(tmp_path):
     write("sitecustomize.py", "MARK = 'its own'")
     result = python(*RUN, PROGRAMS / "process.py", "pass", input="", PYTHONPATH=str(tmp_path))
     assert "its own" in result.stdout and report_of(result).startswith("nothing")
 
 
-def test_a_launched_script_is_paged_and_its_workers_and_exit_handlers_work(tmp_path):
-    write("launch.py", "import subprocess, sys; subprocess.run([sys.executable, sys.argv[1]], check=True)")
-    expected = python(PROGRAMS / "workers.py")
-    actual = python(*RUN, "launch.py", PROGRAMS / "workers.py", TMPDIR=str(tmp_path))
+@pytest.mark.parametrize(
+    "methods", [["fork"], pytest.param(["spawn", "forkserver"], marks=pytest.mark.slow)], ids=str
+)
+def test_a_launched_script_is_paged_and_its_workers_and_exit_handlers_work(tmp_path, methods):
+    write("launch.py", "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]], check=True)")
+    expected = python(PROGRAMS / "workers.py", *methods)
+    words = ["--nvme-path", "swap", "launch.py", PROGRAMS / "workers.py", *methods]
+    actual = python(*RUN, *words, TMPDIR=str(tmp_path))
     assert not list(tmp_path.glob("offload-run-*"))
-    assert actual.stdout == expected.stdout and len(actual.stdout.split()) == 7
-    assert report_of(actual).startswith("paged 64.0 KiB of weights (Linear)")
+    assert actual.stdout == expected.stdout and len(actual.stdout.split()) == 1 + 2 * len(methods)
+    assert (
+        report_of(actual)
+        == f"paged 64.0 KiB of weights (Linear) between 256.0 KiB of RAM and {tmp_path}/swap."
+    )
 
 
 @pytest.mark.parametrize(

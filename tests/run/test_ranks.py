@@ -1,18 +1,23 @@
-import json
-from pathlib import Path
+import os
 
 import pytest
 
-from tests.run.support import PROGRAMS, RUN, TORCHRUN, python, report_of
+from tests.ranks.launch import launch
+from tests.run.programs import ranks
+from tests.run.server import SMALL, offloaded
+from tests.run.support import report_of
+from tests.trainers.support import as_under_torchrun
 
 
-def outcomes():
-    return [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(2)]
+def plainly(rank, llama):
+    as_under_torchrun(rank, leaves_group=True)
+    os.chdir(rank.folder)
+    return ranks.main(llama)[0]
 
 
-def test_ranks_share_only_the_model_that_they_wrap(llama):
-    assert python(*TORCHRUN, PROGRAMS / "ranks.py", llama).status == 0
-    expected = outcomes()
-    assert "on rank 0 of 2" in report_of(python(*TORCHRUN, *RUN, PROGRAMS / "ranks.py", llama))
-    for (numbers, is_split), (plain_numbers, _) in zip(outcomes(), expected, strict=True):
+def test_ranks_share_only_the_model_that_they_wrap(llama, tmp_path):
+    expected = launch(2, tmp_path, plainly, llama=llama)
+    outcomes, log = offloaded(ranks.main, llama, ranks=2, options=SMALL)
+    assert "on rank 0 of 2" in report_of(log)
+    for (numbers, is_split), plain_numbers in zip(outcomes, expected, strict=True):
         assert numbers == pytest.approx(plain_numbers, rel=1e-5) and is_split

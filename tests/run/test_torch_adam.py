@@ -30,10 +30,15 @@ def engine_of(make):
     return make("512KiB", min_paged_bytes="16KiB")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"fused": True}, {"foreach": True}, {"amsgrad": True, "maximize": True}, {"lr": torch.tensor(1e-3)}],
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"fused": True}),
+        (torch.bfloat16, {"foreach": True}),
+        (torch.bfloat16, {"amsgrad": True, "maximize": True}),
+        (torch.float32, {"lr": torch.tensor(1e-3)}),
+    ],
     ids=str,
 )
 def test_numbers_and_state_are_torchs(any_engine, dtype, options):

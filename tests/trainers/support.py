@@ -39,6 +39,7 @@ def pretrained(tmp_path_factory):
 def fresh_accelerate():
     """accelerate keeps its settings for the whole process, some of them in the environment."""
     environment = dict(os.environ)
+    os.environ["CI"] = "1"  # or TRL sends telemetry
     forget_accelerate()
     yield
     forget_accelerate()
@@ -73,7 +74,7 @@ def as_under_torchrun(rank, leaves_group=False):
         os.environ.update(
             MASTER_ADDR="127.0.0.1", MASTER_PORT=str(*port), TORCHELASTIC_USE_AGENT_STORE="True"
         )
-    numbers = {"RANK": rank.number, "LOCAL_RANK": rank.number}
+    numbers = {"CI": 1, "RANK": rank.number, "LOCAL_RANK": rank.number}
     numbers |= {"WORLD_SIZE": rank.count, "LOCAL_WORLD_SIZE": rank.count}
     os.environ.update({name: str(number) for name, number in numbers.items()})
 

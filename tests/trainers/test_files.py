@@ -7,9 +7,13 @@ import zipfile
 
 import pytest
 import torch
+import transformers
 
+from accelerators import resolve_accelerator
 from offload_core._loading.pickled import open_pickled
-from tests.core.support import MIB, assert_same, is_paged, run_script
+from tests.core.support import MIB, assert_same, is_paged, peak_memory, reset_peak_memory
+from tests.ranks.launch import launch
+from tests.trainers.support import ROWS, compute_on, forget_accelerate, quiet
 
 
 @dataclasses.dataclass
@@ -62,55 +66,63 @@ def test_a_file_that_was_cut_short_raises(cpu_engine, tmp_path):
         open_pickled(cpu_engine()._pager, path)
 
 
-def test_saving_and_resuming_keep_to_the_budgets(tmp_path):
+def new_trainer(engine, folder):
     """The model has 64 MiB, and its optimizer's state 128."""
-    host, device = run_script(
-        """
-        import lightning
-        from accelerators import resolve_accelerator
-        from offload_core.lightning import OffloadStrategy
-        from tests.trainers.support import ROWS, compute_on, forget_accelerate, quiet, transformers
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 4}
+    forget_accelerate()
+    compute_on(engine.device)
+    with engine.init():
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **sizes))
+    arguments = transformers.TrainingArguments(folder, max_steps=1, save_strategy="no", **quiet())
+    return transformers.Trainer(model, arguments, train_dataset=ROWS[:1])
 
-        folder, host, device, sim = Path(sys.argv[1]), {}, {}, resolve_accelerator("sim")
-        config = transformers.LlamaConfig(
-            vocab_size=512, hidden_size=512, intermediate_size=2048, num_hidden_layers=4, num_attention_heads=4
-        )
 
-        def measure(name, work, *arguments):
-            before = reset_peak_memory()
-            sim.reset_peak()
-            work(*arguments)
-            if engine.device.type == "cpu":
-                host[name] = peak_memory() - before
-            else:
-                device[name] = sim.peak_bytes()
+def assert_within_budget(engine, work, *arguments, host_mib=48):
+    before, sim = reset_peak_memory(), resolve_accelerator("sim")
+    sim.reset_peak()
+    work(*arguments)
+    if engine.device.type == "cpu":
+        assert peak_memory() - before < host_mib * MIB
+    else:
+        assert sim.peak_bytes() < 24 * MIB
 
-        for accelerator in ("cpu", "sim"):
-            fabric = lightning.Fabric(strategy=OffloadStrategy(folder, "8MiB", "8MiB", accelerator=accelerator))
-            fabric.launch()
-            with fabric.strategy.engine as engine:
-                forget_accelerate()
-                compute_on(engine.device)
-                with engine.init():
-                    model = transformers.LlamaForCausalLM(config)
-                arguments = transformers.TrainingArguments(folder, max_steps=1, save_strategy="no", **quiet())
-                trainer = transformers.Trainer(model, arguments, train_dataset=ROWS[:1])
-                if accelerator == "cpu":
-                    trainer.train()
-                    measure("Trainer saves", trainer._save_checkpoint, model, None)
-                    measure("accelerate saves", trainer.accelerator.save_state, folder / "state")
-                    state = {"model": model, "optimizer": trainer.optimizer.optimizer}
-                    measure("Lightning saves", fabric.save, folder / "fabric.ckpt", state)
-                measure("Trainer resumes", trainer.train, str(folder / "checkpoint-1"))
-                assert len(trainer.optimizer.state) == len(list(model.parameters()))
-                trainer.state.best_model_checkpoint = str(folder / "checkpoint-1")
-                measure("Trainer loads the best", trainer._load_best_model)
-                measure("accelerate loads", trainer.accelerator.load_state, folder / "state")
-                state = {"model": model, "optimizer": trainer.optimizer.optimizer}
-                measure("Lightning loads", fabric.load, folder / "fabric.ckpt", state)
-        print(json.dumps([host, device]))
-        """,
-        tmp_path,
-    )
-    assert all(nbytes < (96 if "saves" in name else 48) * MIB for name, nbytes in host.items()), host
-    assert max(device.values()) < 24 * MIB, device
+
+def resume_a_trainer(trainer, engine, folder):
+    if engine.device.type == "cpu":
+        trainer.train()
+        assert_within_budget(engine, trainer._save_checkpoint, trainer.model, None, host_mib=96)
+    assert_within_budget(engine, trainer.train, str(folder / "checkpoint-1"))
+    assert len(trainer.optimizer.state) == len(list(trainer.model.parameters()))
+
+
+def with_the_trainer(rank):
+    torch.distributed.destroy_process_group()
+    with rank.engine("8MiB") as engine:
+        resume_a_trainer(new_trainer(engine, rank.folder), engine, rank.folder)
+
+
+def with_each_library(rank):
+    import lightning  # here, since it would slow the other test's process
+
+    from offload_core.lightning import OffloadStrategy
+
+    torch.distributed.destroy_process_group()
+    folder = rank.folder
+    for accelerator in ("cpu", "sim"):
+        fabric = lightning.Fabric(strategy=OffloadStrategy(folder, "8MiB", "8MiB", accelerator=accelerator))
+        fabric.launch()
+        with fabric.strategy.engine as engine:
+            resume_a_trainer(trainer := new_trainer(engine, folder), engine, folder)
+            state = {"model": trainer.model, "optimizer": trainer.optimizer.optimizer}
+            if accelerator == "cpu":
+                assert_within_budget(engine, trainer.accelerator.save_state, folder / "state", host_mib=96)
+                assert_within_budget(engine, fabric.save, folder / "fabric.ckpt", state, host_mib=96)
+            trainer.state.best_model_checkpoint = str(folder / "checkpoint-1")
+            assert_within_budget(engine, trainer._load_best_model)
+            assert_within_budget(engine, trainer.accelerator.load_state, folder / "state")
+            assert_within_budget(engine, fabric.load, folder / "fabric.ckpt", state)
+
+
+@pytest.mark.parametrize("body", [with_the_trainer, pytest.param(with_each_library, marks=pytest.mark.slow)])
+def test_saving_and_resuming_keep_to_the_budgets(tmp_path, body):
+    launch(1, tmp_path, body)

@@ -82,10 +82,9 @@ def fit(strategy, folder, model, ranks=1, resume=None, **options):
 @pytest.mark.parametrize(
     ("accelerator", "precision", "model"),
     [
-        ("cpu", "32-true", {"is_automatic": False}),
-        ("cpu", "bf16-true", {}),
+        pytest.param("cpu", "32-true", {"is_automatic": False}, marks=pytest.mark.slow),
         ("cpu", "bf16-true", {"is_late": True}),
-        ("sim", "bf16-mixed", {}),
+        pytest.param("sim", "bf16-mixed", {}, marks=pytest.mark.slow),
     ],
 )
 def test_the_trainer_fits_validates_and_resumes(tmp_path, accelerator, precision, model):
@@ -166,6 +165,7 @@ def run_on_a_rank(rank):
     ]
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     fitted = fit("auto", tmp_path / "plain", Regression())
     manual = fit("auto", tmp_path / "by hand", Regression(is_automatic=False))

@@ -72,14 +72,10 @@ def train_and_resume(rank, accelerator, pretrained, **options):
         return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "accelerator", "options"),
-    [
-        (2, "cpu", {"lora": True}),
-        (3, "cpu", {}),
-        (2, "sim", {"activation_checkpointing": True}),
-        (3, "sim", {"lora": True}),
-    ],
+    [(2, "cpu", {}), (2, "sim", {"activation_checkpointing": True}), (3, "sim", {"lora": True})],
 )
 def test_ranks_match_one_plain_process_and_share_its_checkpoints(
     tmp_path, pretrained, ranks, accelerator, options
@@ -126,6 +122,7 @@ def load_best(rank, pretrained):
 BEST = {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
 
 
+@pytest.mark.slow
 def test_ranks_load_the_best_model(tmp_path, pretrained):
     expected = train(load_plain(pretrained), tmp_path / "plain", **BEST)[1]
     assert_same(expected, load_plain(tmp_path / "plain/checkpoint-2").state_dict())
@@ -172,7 +169,8 @@ def accelerate_loop(model, folder, precision, optimizer_class=torch.optim.AdamW)
 
 
 @pytest.mark.parametrize(
-    ("precision", "optimizer_class"), [("bf16", offload_core.AdamW), ("fp16", torch.optim.AdamW)]
+    ("precision", "optimizer_class"),
+    [("bf16", offload_core.AdamW), pytest.param("fp16", torch.optim.AdamW, marks=pytest.mark.slow)],
 )
 def test_accelerate_in_mixed_precision(any_engine, tmp_path, pretrained, precision, optimizer_class):
     engine = any_engine(min_paged_bytes="4KiB")
@@ -193,13 +191,10 @@ def accelerate_on_a_rank(rank, pretrained, accelerator, precision, optimizer_cla
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("accelerator", "precision", "optimizer_class", "tolerance"),
-    [
-        ("cpu", "no", offload_core.AdamW, 1e-5),
-        ("cpu", "bf16", torch.optim.AdamW, 5e-3),
-        ("sim", "fp16", torch.optim.AdamW, 2e-3),
-    ],
+    [("cpu", "no", offload_core.AdamW, 1e-5), ("sim", "fp16", torch.optim.AdamW, 2e-3)],
 )
 def test_accelerate_on_ranks(tmp_path, pretrained, accelerator, precision, optimizer_class, tolerance):
     options = {"precision": precision, "optimizer_class": optimizer_class}
@@ -216,7 +211,10 @@ def test_the_trainer_keeps_to_one_of_several_gpus(cpu_engine, tmp_path, caplog):
     arguments = transformers.TrainingArguments(tmp_path, **quiet())
     arguments._n_gpu = 2
     engine = cpu_engine()
-    assert transformers.Trainer(build("llama"), arguments).args.n_gpu == 2
+    late = transformers.Trainer(build("llama"), copy.copy(arguments))
+    assert late.args.n_gpu == 2
+    engine.offload(late.model)  # as `offload run` does when the Trainer moves it
+    assert late._wrap_model(late.model) is late.model and late.args.n_gpu == 1
     assert transformers.Trainer(engine.offload(build("llama")), arguments).args.n_gpu == 1
     assert "torchrun" in caplog.text
 

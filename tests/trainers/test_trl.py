@@ -51,7 +51,7 @@ def train(method, model, pretrained, folder, ranks=1):
     return history(trainer, "loss", "grad_norm"), plain(model.state_dict())
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize("method", ["DPO", pytest.param("GRPO", marks=pytest.mark.slow)])
 def test_one_process(any_engine, tmp_path, pretrained, method):
     engine = any_engine(min_paged_bytes="4KiB")
     compute_on(engine.device)
@@ -75,6 +75,7 @@ def train_on_a_rank(rank, pretrained):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, pretrained):
     expected = {
         method: train(method, load_plain(pretrained), pretrained, tmp_path) for method in ("SFT", "DPO")

@@ -1,7 +1,7 @@
 """What programs do with their models. Each case returns its numbers, and the models that should be paged."""
 
 import copy
-import sys
+import os
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,6 @@ from torch import nn
 import offload_core
 from accelerators import get_accelerator
 from tests.core.support import is_paged, mlp, plain, train
-from tests.run.programs.trainers import with_a_trainer, with_accelerate
 
 CASES = {}
 
@@ -144,14 +143,9 @@ def a_diffusion_pipeline(folder, device):
         diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(saved)
         pipeline = diffusers.DDPMPipeline.from_pretrained(saved)
         was_paged = is_paged(pipeline.unet.mid_block.resnets[0].conv1.weight)
-        assert was_paged == (__name__ == "__main__")
+        assert was_paged == ("OFFLOAD_RUN" in os.environ)
         image = pipeline.to(device)(num_inference_steps=2, output_type="np").images
     return torch.tensor(image), [pipeline.unet]
-
-
-@case
-def under_accelerate_and_the_trainer(folder, device):
-    return [with_accelerate(folder), with_a_trainer(folder)] if device.type == "cpu" else [], []
 
 
 def outcome_of(name, folder, device):
@@ -161,11 +155,11 @@ def outcome_of(name, folder, device):
     return plain(numbers), [is_paged(weight) for weight in large]
 
 
-if __name__ == "__main__":
-    outcomes = {}
+def outcomes(folder):
+    results = {}
     for name in CASES:
         try:
-            outcomes[name] = outcome_of(name, sys.argv[1], get_accelerator().device)
+            results[name] = outcome_of(name, folder, get_accelerator().device)
         except Exception:
-            outcomes[name] = traceback.format_exc()
-    torch.save(outcomes, sys.argv[2])
+            results[name] = traceback.format_exc()
+    return results

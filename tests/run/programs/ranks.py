@@ -1,8 +1,6 @@
 """Ranks that start their own process group, and train only one of their models together."""
 
-import json
-import sys
-from pathlib import Path
+import functools
 
 import torch
 import torch.distributed as dist
@@ -10,10 +8,6 @@ import transformers
 from torch import nn
 
 from tests.run.programs.trainers import with_a_trainer
-
-
-def load():
-    return transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 
 
 def loss_of(model):
@@ -38,25 +32,26 @@ def train_wrapped(model, steps, **options):
     return train(nn.parallel.DistributedDataParallel(model, **options), steps)
 
 
-together = load()
-dist.init_process_group("gloo")
-rank = dist.get_rank()
-torch.manual_seed(rank)
-numbers = train(load(), steps=2 + rank)  # each its own
-if rank == 0:
-    numbers.append(loss_of(load()).item())
-dist.barrier()
-numbers += train(load(), steps=2, by_hand=True)
-alone = [dist.new_group([number]) for number in range(2)][rank]
-numbers += train_wrapped(load(), steps=2, process_group=alone)
-numbers += with_a_trainer(sys.argv[1])
-numbers += train_wrapped(together, steps=3)
-if rank == 0:
-    numbers.append(loss_of(together).item())
-dist.barrier()
-dist.destroy_process_group()
-if rank == 0:
-    together.save_pretrained("tuned")
-    numbers.append(loss_of(type(together).from_pretrained("tuned")).item())
-is_split = getattr(together.lm_head.weight, "_sharing", None) is not None
-Path(f"rank{rank}.json").write_text(json.dumps([numbers, is_split]))
+def main(folder):
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, folder)
+    together = load()
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    torch.manual_seed(rank)
+    numbers = train(load(), steps=2 + rank)  # each its own
+    if rank == 0:
+        numbers.append(loss_of(load()).item())
+    dist.barrier()
+    numbers += train(load(), steps=2, by_hand=True)
+    alone = [dist.new_group([number]) for number in range(2)][rank]
+    numbers += train_wrapped(load(), steps=2, process_group=alone)
+    numbers += with_a_trainer(folder)
+    numbers += train_wrapped(together, steps=3)
+    if rank == 0:
+        numbers.append(loss_of(together).item())
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0:
+        together.save_pretrained("tuned")
+        numbers.append(loss_of(type(together).from_pretrained("tuned")).item())
+    return numbers, getattr(together.lm_head.weight, "_sharing", None) is not None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 import tempfile
 
@@ -44,6 +45,11 @@ def with_a_trainer(folder):
         trainer = transformers.Trainer(model, arguments, train_dataset=ROWS)
         trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+
+def as_main(module, *words):
+    sys.argv = [module, *words]
+    runpy.run_module(module, run_name="__main__")
 
 
 if __name__ == "__main__":

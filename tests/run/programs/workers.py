@@ -1,4 +1,5 @@
 import atexit
+import sys
 
 import torch
 from torch import nn
@@ -21,6 +22,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     model = nn.Linear(128, 128).to("cpu")
     atexit.register(lambda: print(model.weight.sum().item()))
-    for method in ("fork", "spawn", "forkserver"):
+    for method in sys.argv[1:]:
         for batch in torch.utils.data.DataLoader(Squares(), num_workers=1, multiprocessing_context=method):
             print(model(batch).sum().item())
