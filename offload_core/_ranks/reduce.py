@@ -36,7 +36,6 @@ class Reducer:
         self._held: dict[int, torch.Tensor] = {}
         self._local: set[int] = set()  # parameters whose `.grad` is this rank's own
         self._partial: set[int] = set()  # those that only some ranks have given a gradient in this pass
-        self._updated: list[ShardedStorage] = []  # in this pass, which each rank does in its own time
         self._if_backward_raises: weakref.finalize[Any, Any] | None = None
         self._rendezvous.joiners["reduce"] = self._join
 
@@ -129,8 +128,6 @@ class Reducer:
         self._if_backward_raises = None
         synced = [n for n in self._local if (param := self.params.get(n)) and param.requires_sync]
         self.average(synced, "end a backward pass")
-        while self._updated:
-            self._updated.pop().is_in_use = True
 
     def _storage(self, param: Param) -> ShardedStorage | None:
         storage = storage_of(param.weight.grad)
@@ -163,7 +160,6 @@ class Reducer:
             weight._handle.release_dependents()
             if (storage := storage_of(weight)) is not None:
                 storage.is_in_use = False
-                self._updated.append(storage)
 
     def _take_addend(self, number: int, addend: torch.Tensor) -> bool:
         if is_from_autograd := (param := self.params.get(number)) is not None and param.is_accumulating:
@@ -254,6 +250,8 @@ class Reducer:
                 local[start : start + len(mean)].add_(mean)
             if not is_last:
                 continue
+            if (weights := storage_of(weight)) is not None:
+                weights.is_in_use = True
             is_complete = param.number not in self._partial and param.number not in self._held
             if is_complete and weight._take_gradient is not None and weight._take_gradient(weight):
                 storage.local = None

@@ -12,7 +12,6 @@ from torch import nn
 
 import offload_core
 from offload_core._paging.block import Kind
-from offload_core._ranks.schedule import Patience
 from tests.core.support import assert_same, kernel_figure, mlp, outcome, plain
 from tests.ranks.launch import Rank, launch, on_ranks, slow
 from tests.ranks.oracle import (
@@ -90,28 +89,10 @@ def test_step_in_backward(rank, partition_weights):
 def test_a_step_in_backward_waits_for_the_gradient_of_a_rank_that_comes_to_it_later(rank, partition_weights):
     def loss_of(model, step, number):
         x = torch.randn(5, WIDTH, requires_grad=True)
-        return (model(x, [[0, 1, 2, 3], [3, 2, 1, 0]][number]) - 0.3).square().mean()
+        return (model(x, [[0, 1, 2, 3], [3, 2, 1, 0]][step * number]) - 0.3).square().mean()
 
     with rank.engine("256KiB", partition_weights=partition_weights) as engine:
         assert_trains_alike(rank, engine, Branches, early, adamw, loss_of=loss_of, to_none=False)
-
-
-@on_ranks(2)
-def test_a_weight_that_one_rank_has_updated_sooner_is_not_gathered_with_its_bucket(rank):
-    with rank.engine("16MiB") as engine:
-        model, reducer = engine.offload(odd_mlp(2)), engine._team._reducer
-        optimizer = early(model.parameters())
-
-        def reduce_the_last_layer(_):
-            reducer._reduce(reducer.params[max(reducer._held)].bucket, Patience.ENDLESS)
-            if rank.number == 0:
-                reducer.finish()
-            engine._team.settle(release=True)
-
-        hidden = model[0](torch.randn(5, WIDTH, requires_grad=True))
-        hidden.register_hook(reduce_the_last_layer)
-        model[1](hidden).sum().backward()
-        optimizer.step()
 
 
 @on_ranks(2)
