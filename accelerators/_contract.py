@@ -68,7 +68,7 @@ class Stream(ABC):
         """Block the calling thread until all that is queued is done."""
 
 
-class _PastEvent(Event):
+class _CompletedEvent(Event):
     def done(self) -> bool:
         return True
 
@@ -87,7 +87,7 @@ class _BlockingStream(Stream):
 
     def record(self) -> Event:
         self.synchronize()
-        return _PastEvent()
+        return _CompletedEvent()
 
     def wait(self, event: Event) -> None:
         event.synchronize()
@@ -167,13 +167,13 @@ class Accelerator(ABC):
             and memory.shape == (nbytes,)
             and memory.is_contiguous()
         ):
-            fault = f"something other than a flat uint8 host tensor of {nbytes} bytes"
+            problem = f"something other than a flat uint8 host tensor of {nbytes} bytes"
         elif memory.data_ptr() % align_bytes:
-            fault = f"memory at {memory.data_ptr():#x}, which is not aligned to {align_bytes} bytes"
+            problem = f"memory at {memory.data_ptr():#x}, which is not aligned to {align_bytes} bytes"
         else:
             return
         raise AcceleratorError(
-            f"accelerator {self.name!r} was asked for pinned memory and returned {fault}; "
+            f"accelerator {self.name!r} was asked for pinned memory and returned {problem}; "
             "report this to its authors, or choose another with OFFLOAD_ACCELERATOR"
         )
 

@@ -1,11 +1,8 @@
 """The cpu backend: the host is the device, so the contract's defaults are all that it needs."""
 
-from __future__ import annotations
-
 import torch
 
 from accelerators._contract import Accelerator
-from accelerators._host_memory import MemoryInfo, host_memory_info
 
 
 class CpuAccelerator(Accelerator):
@@ -20,6 +17,3 @@ class CpuAccelerator(Accelerator):
 
     def synchronize(self) -> None:
         pass
-
-    def memory_info(self) -> MemoryInfo:
-        return host_memory_info()

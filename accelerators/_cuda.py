@@ -25,9 +25,6 @@ class CudaAccelerator(TorchDeviceAccelerator):
     device_type = "cuda"
     collective_backend = "nccl"
 
-    def __init__(self) -> None:
-        self._reported_refusal = False
-
     @classmethod
     def unavailable_reason(cls) -> str | None:
         if count_devices("cuda"):
@@ -45,17 +42,14 @@ class CudaAccelerator(TorchDeviceAccelerator):
         status = runtime.cudaHostRegister(address, nbytes, _REGISTER_PORTABLE)
         # The status is an enum that is true even for success.
         if int(status) == 0:
-            return self._lend(memory, before_free=lambda: self._unregister(address))
+            return self._free_when_idle(memory, before_free=lambda: self._unregister(address))
 
         self._clear_pending_error()
-        if not self._reported_refusal:
-            self._reported_refusal = True
-            _logger.warning(
-                "the CUDA driver refused to pin %d bytes (%s), so copies of them will not overlap compute; "
-                "a smaller host_memory may fit",
-                nbytes,
-                runtime.cudaGetErrorString(status),
-            )
+        self._warn_once(
+            "pinning",
+            f"the CUDA driver refused to pin {nbytes} bytes ({runtime.cudaGetErrorString(status)}), "
+            "so copies of them will not overlap compute; a smaller host_memory may fit",
+        )
         return memory
 
     def _unregister(self, address: int) -> None:

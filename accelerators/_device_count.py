@@ -22,16 +22,16 @@ _CHILD_TIMEOUT_SECONDS = 120
 
 def count_devices(device_type: str) -> int:
     module = getattr(torch, device_type)
-    if (
-        not is_built(device_type)
-        or module.is_initialized()
-        or not any(os.path.exists(node) for node in _DRIVER_NODES[device_type])
-    ):
-        with warnings.catch_warnings():
-            # torch warns of absent hardware, which here is an ordinary answer.
-            warnings.simplefilter("ignore")
+    with warnings.catch_warnings():
+        # torch warns of absent hardware, which here is an ordinary answer.
+        warnings.simplefilter("ignore")
+        if (
+            not is_built(device_type)
+            or module.is_initialized()
+            or not any(os.path.exists(node) for node in _DRIVER_NODES[device_type])
+        ):
             return int(module.device_count())
-    count = _count_by_management_library(device_type)
+        count = _count_by_management_library(device_type)
     return count if count >= 0 else _count_in_child(device_type)
 
 
@@ -50,9 +50,7 @@ def _count_by_management_library(device_type: str) -> int:
     else:
         name = "_device_count_amdsmi" if torch.version.hip else "_device_count_nvml"
     count = getattr(getattr(torch, device_type), name, None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return -1 if count is None else int(count())
+    return -1 if count is None else int(count())
 
 
 @functools.cache

@@ -11,9 +11,9 @@ import torch
 import aio_kernels
 
 
-def direct_io_refusal(page: torch.Tensor) -> str | None:
+def direct_io_failure(page: torch.Tensor) -> str | None:
     """Say why `page`, one aligned page of uint8, cannot be trusted with direct I/O, or None if it can."""
-    # The swap folder is not known here, but the refusal comes from the memory, whichever disk is read.
+    # The swap folder is not known here, but a failure comes from the memory, whichever disk is read.
     for path in (torch.__file__, sys.executable):
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -22,7 +22,7 @@ def direct_io_refusal(page: torch.Tensor) -> str | None:
         try:
             expected = _read_if_truly_direct(descriptor)
             if expected is not None:
-                return _read_refusal(descriptor, page, expected)
+                return _read_failure(descriptor, page, expected)
         finally:
             os.close(descriptor)
     return "no file that takes direct I/O was found to try it with"
@@ -40,10 +40,10 @@ def _read_if_truly_direct(descriptor: int) -> torch.Tensor | None:
         # Only a copy through the page cache, as on tmpfs, accepts that misaligned read.
         return None
     page = control[: aio_kernels.ALIGNMENT]
-    return page if _read_refusal(descriptor, page, page) is None else None
+    return page if _read_failure(descriptor, page, page) is None else None
 
 
-def _read_refusal(descriptor: int, page: torch.Tensor, expected: torch.Tensor) -> str | None:
+def _read_failure(descriptor: int, page: torch.Tensor, expected: torch.Tensor) -> str | None:
     page.zero_()
     try:
         nbytes = os.preadv(descriptor, [page.numpy().data], 0)

@@ -32,7 +32,7 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-class Catalog:
+class PluginLoader:
     """The backends on offer, by lower-case name, and what was skipped."""
 
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
@@ -88,9 +88,9 @@ class Catalog:
     def _add_backend(self, plugin_name: str, backend: object) -> None:
         if not (isinstance(backend, type) and issubclass(backend, Accelerator)):
             self._skip(plugin_name, f"its hook returned {backend!r}, which is not an Accelerator subclass")
-        elif fault := contract_fault(backend):
+        elif problem := contract_violation(backend):
             name = getattr(backend, "name", None)
-            self._skip(name if isinstance(name, str) and name else plugin_name, fault)
+            self._skip(name if isinstance(name, str) and name else plugin_name, problem)
         elif (holder := self.backends.setdefault(backend.name.lower(), backend)) is not backend:
             self._skip(
                 plugin_name,
@@ -109,8 +109,8 @@ def _is_being_imported(entry_point: metadata.EntryPoint) -> bool:
     return any(getattr(getattr(module, "__spec__", None), "_initializing", False) for module in modules)
 
 
-def contract_fault(backend: type[Accelerator]) -> str | None:
-    """Say what makes this class unfit to be a backend, or None."""
+def contract_violation(backend: type[Accelerator]) -> str | None:
+    """Say how this class breaks the contract, or None."""
     label = backend.__qualname__
     if backend.api_version != API_VERSION:
         return (

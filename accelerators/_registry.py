@@ -17,8 +17,8 @@ from accelerators._contract import Accelerator
 from accelerators._cpu import CpuAccelerator
 from accelerators._discovery import (
     PLUGIN_FAILURES,
-    Catalog,
-    contract_fault,
+    PluginLoader,
+    contract_violation,
     describe_failure,
     installed_entry_points,
 )
@@ -40,14 +40,14 @@ class Registry:
     def __init__(self) -> None:
         self.chosen: Accelerator | None = None
         self.lock = threading.RLock()
-        self._catalog: Catalog | None = None
+        self._plugins: PluginLoader | None = None
         self._instances: dict[type[Accelerator], Accelerator] = {}
-        self._rejections: dict[type[Accelerator], str] = {}
+        self._unavailable_reasons: dict[type[Accelerator], str] = {}
 
     def resolve(self, choice: str | Accelerator | None) -> Accelerator:
         if isinstance(choice, Accelerator):
-            if fault := contract_fault(type(choice)):
-                raise AcceleratorError(fault)
+            if problem := contract_violation(type(choice)):
+                raise AcceleratorError(problem)
             _check_host_backend(choice)
             return choice
         if choice is not None and not isinstance(choice, str):
@@ -67,35 +67,37 @@ class Registry:
             backends = [BackendStatus(b.name, b.priority, self._status(b)) for b in self._by_priority()]
             return backends + [BackendStatus(name, None, why) for name, why in self._loaded().skipped]
 
-    def _loaded(self) -> Catalog:
-        if self._catalog is None:
-            self._catalog = Catalog(installed_entry_points())
-        self._catalog.load()
-        return self._catalog
+    def _loaded(self) -> PluginLoader:
+        if self._plugins is None:
+            self._plugins = PluginLoader(installed_entry_points())
+        self._plugins.load()
+        return self._plugins
 
     def _by_priority(self) -> list[type[Accelerator]]:
         return sorted(self._loaded().backends.values(), key=lambda backend: -backend.priority)
 
     def _detect(self) -> Accelerator:
         for backend in self._by_priority():
-            if backend not in self._rejections and (accelerator := self._open(backend, warn=True)):
+            if backend not in self._unavailable_reasons and (
+                accelerator := self._instantiate(backend, warn=True)
+            ):
                 return accelerator
         raise AcceleratorError(f"no accelerator can run here. {self._choices()}")
 
     def _named(self, name: str, request: str) -> Accelerator:
-        catalog = self._loaded()
+        plugins = self._loaded()
         key = name.strip().lower()
-        if backend := catalog.backends.get(key):
-            if accelerator := self._open(backend, warn=False):
+        if backend := plugins.backends.get(key):
+            if accelerator := self._instantiate(backend, warn=False):
                 return accelerator
-            problem = f"cannot be used: {self._rejections[backend]}"
-        elif reasons := [reason for skipped, reason in catalog.skipped if skipped.lower() == key]:
+            problem = f"cannot be used: {self._unavailable_reasons[backend]}"
+        elif reasons := [reason for skipped, reason in plugins.skipped if skipped.lower() == key]:
             problem = f"cannot be used: {reasons[0]}"
         else:
             problem = "is unknown: no installed plugin provides it"
         raise AcceleratorError(f"{request} {problem}. {self._choices()}")
 
-    def _open(self, backend: type[Accelerator], *, warn: bool) -> Accelerator | None:
+    def _instantiate(self, backend: type[Accelerator], *, warn: bool) -> Accelerator | None:
         """Return the backend's one instance, or None after noting why there is none."""
         if backend in self._instances:
             return self._instances[backend]
@@ -104,7 +106,7 @@ class Registry:
             if reason is None:
                 accelerator = backend()
                 _check_host_backend(accelerator)
-                self._rejections.pop(backend, None)
+                self._unavailable_reasons.pop(backend, None)
                 self._instances[backend] = accelerator
                 return accelerator
         except PLUGIN_FAILURES as error:
@@ -112,13 +114,13 @@ class Registry:
             # Absent hardware is ordinary, but a crash may be hiding a device that the user counts on.
             if warn:
                 _logger.warning("skipping accelerator %r: %s", backend.name, reason)
-        self._rejections[backend] = str(reason)
+        self._unavailable_reasons[backend] = str(reason)
         return None
 
     def _status(self, backend: type[Accelerator]) -> str | None:
         """Ask without constructing: a backend that nobody chose is never set up."""
-        if backend in self._instances or backend in self._rejections:
-            return self._rejections.get(backend)
+        if backend in self._instances or backend in self._unavailable_reasons:
+            return self._unavailable_reasons.get(backend)
         try:
             return backend.unavailable_reason()
         except PLUGIN_FAILURES as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 import os
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import torch
 
 from accelerators._contract import Accelerator, Event, Stream
 from accelerators._host_memory import MemoryInfo
+
+_logger = logging.getLogger("accelerators")
 
 
 class TorchEvent(Event):
@@ -60,7 +63,10 @@ class TorchDeviceAccelerator(Accelerator):
     """Follows torch's current device, so a rank picks its own with `set_device` before anything else."""
 
     device_type: ClassVar[str]
-    _current: tuple[Any, Stream] | None = None
+
+    def __init__(self) -> None:
+        self._current: tuple[Any, Stream] | None = None
+        self._warned: set[str] = set()
 
     @functools.cached_property
     def _module(self) -> Any:
@@ -89,10 +95,9 @@ class TorchDeviceAccelerator(Accelerator):
         return current[1]
 
     def is_capturing(self) -> bool:
-        ask = getattr(
-            self._module, "is_current_stream_capturing", None
-        )  # xpu has had graphs only since torch 2.11
-        return ask is not None and bool(ask())
+        # xpu has had graphs only since torch 2.11.
+        is_capturing = getattr(self._module, "is_current_stream_capturing", None)
+        return is_capturing is not None and bool(is_capturing())
 
     def _wrap_stream(self, native: Any) -> Stream:
         return TorchStream(self._module, native)
@@ -117,7 +122,12 @@ class TorchDeviceAccelerator(Accelerator):
         free, total = self._module.mem_get_info(device)
         return free, total
 
-    def _lend(
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            _logger.warning("%s", message)
+
+    def _free_when_idle(
         self,
         memory: torch.Tensor,
         *,

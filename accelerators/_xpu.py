@@ -1,27 +1,83 @@
 """The xpu backend, for Intel GPUs, on native `torch.xpu`.
 
 It cannot register our own memory, and the driver's has two faults: the disk may refuse it, and torch rounds
-its size up to a power of two. Where either bites, we hand out locked host memory and stage its copies.
+its size up to a power of two. In either case we hand out locked host memory and stage its copies.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import logging
 from typing import Any
 
 import torch
 
 import aio_kernels
-from accelerators._contract import Stream
+from accelerators._contract import Event, Stream
 from accelerators._device_count import count_devices, is_built
-from accelerators._direct_io_probe import direct_io_refusal
+from accelerators._direct_io_probe import direct_io_failure
 from accelerators._ipex import load_ipex
-from accelerators._staging import StagedStream, StagingBuffers
-from accelerators._torch_device import TorchDeviceAccelerator
+from accelerators._torch_device import TorchDeviceAccelerator, TorchEvent, TorchStream
+from aio_kernels._staging import StagingRing
 
 _TOLERATED_WASTE_BYTES = 1 << 20
-_logger = logging.getLogger("accelerators")
+_SLOT_BYTES = 4 << 20
+
+
+class _StagedEvent(TorchEvent):
+    def __init__(self, native: Any, ring: StagingRing) -> None:
+        super().__init__(native)
+        self._ring = ring
+
+    def done(self) -> bool:
+        done = super().done()
+        if done:
+            _finish_downloads(self._ring)
+        return done
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        _finish_downloads(self._ring)
+
+
+class _StagedStream(TorchStream):
+    def __init__(self, module: Any, native: Any, ring: StagingRing) -> None:
+        super().__init__(module, native)
+        self._ring = ring
+
+    def _enqueue(self, destination: torch.Tensor, source: torch.Tensor) -> None:
+        enqueue, upload = super()._enqueue, not destination.is_cpu
+        host, device = (source, destination) if upload else (destination, source)
+        if host.is_pinned():
+            enqueue(destination, source)
+            return
+
+        def start(offset: int, buffer: torch.Tensor) -> Event:
+            chunk = device[offset : offset + buffer.numel()]
+            enqueue(*((chunk, buffer) if upload else (buffer, chunk)))
+            return TorchEvent(self.native.record_event())
+
+        # An earlier download into these bytes may still be in the ring.
+        begin, end = host.data_ptr(), host.data_ptr() + host.numel()
+        self._ring.finish_received(lambda chunk, _: begin - chunk.numel() < chunk.data_ptr() < end)
+        self._ring.transfer(host, start, send=upload)
+
+    def record(self) -> Event:
+        return _StagedEvent(self.native.record_event(), self._ring)
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        _finish_downloads(self._ring)
+
+
+def _finish_downloads(ring: StagingRing) -> None:
+    """Call this whenever the host learns that device work is done, for only then may it read a download."""
+    ring.finish_received(lambda _, event: event.done())
+
+
+def _memmove(destination: torch.Tensor, source: torch.Tensor) -> None:
+    """Unlike `copy_`, this works under whatever torch mode the thread that waits is in."""
+    ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.numel())
 
 
 class XpuAccelerator(TorchDeviceAccelerator):
@@ -31,68 +87,62 @@ class XpuAccelerator(TorchDeviceAccelerator):
     collective_backend = "xccl"
 
     def __init__(self) -> None:
-        self._staging = StagingBuffers(_driver_empty)
-        self._reported: set[str] = set()
+        super().__init__()
+        # One for all streams, since an event also covers the streams that it waited for.
+        self._ring = StagingRing(slots=4, slot_bytes=_SLOT_BYTES, allocate=_driver_empty, copy=_memmove)
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
         if count_devices("xpu"):
             return None
-        ipex_refusal = load_ipex()
-        if ipex_refusal is None and torch.xpu.device_count():
+        ipex_failure = load_ipex()
+        if ipex_failure is None and torch.xpu.device_count():
             return None
         if is_built("xpu"):
             reason = "no Intel GPU is visible; check the driver and ZE_AFFINITY_MASK"
         else:
             reason = f"torch {torch.__version__} was built without XPU"
-        return f"{reason} ({ipex_refusal or 'intel-extension-for-pytorch found none either'})"
+        return f"{reason} ({ipex_failure or 'intel-extension-for-pytorch found none either'})"
 
     def _allocate_pinned(self, nbytes: int, align_bytes: int, *, scratch: bool) -> torch.Tensor:
         try:
-            refusal = self._direct_io_refusal if align_bytes >= aio_kernels.ALIGNMENT else None
-            memory = None if refusal else _aligned_driver_memory(nbytes, align_bytes)
+            failure = self._direct_io_failure if align_bytes >= aio_kernels.ALIGNMENT else None
+            memory = None if failure else _aligned_driver_memory(nbytes, align_bytes)
         except RuntimeError as error:
-            refusal, memory = f"the driver refused: {error}", None
+            failure, memory = f"the driver refused: {error}", None
         if memory is not None:
-            return self._lend(memory, after_free=_empty_host_cache) if scratch else memory
+            return self._free_when_idle(memory, after_free=_empty_host_cache) if scratch else memory
 
-        self._report_once(
+        self._warn_once(
             "staging",
             "xpu copies pass through staging buffers, because the driver's pinned memory is unfit: "
-            + (refusal or f"torch would round {nbytes} aligned bytes up to a power of two"),
+            + (failure or f"torch would round {nbytes} aligned bytes up to a power of two"),
         )
-        return aio_kernels.locked_empty(
-            nbytes, align_bytes=max(align_bytes, aio_kernels.ALIGNMENT), inherit=not scratch
-        )
+        return super()._allocate_pinned(nbytes, align_bytes, scratch=scratch)
 
     @functools.cached_property
-    def _direct_io_refusal(self) -> str | None:
+    def _direct_io_failure(self) -> str | None:
         page = aio_kernels.ALIGNMENT
-        return direct_io_refusal(_aligned_slice(_driver_empty(2 * page), page, page))
+        return direct_io_failure(_aligned_slice(_driver_empty(2 * page), page, page))
 
     def _is_pinned(self, tensor: torch.Tensor) -> bool:
         return aio_kernels.is_locked(tensor) or (bool(torch.xpu.is_initialized()) and tensor.is_pinned())
 
     def synchronize(self) -> None:
         super().synchronize()
-        self._staging.deliver()
+        _finish_downloads(self._ring)
 
     def _wrap_stream(self, native: Any) -> Stream:
-        return StagedStream(self._module, native, self._staging)
+        return _StagedStream(self._module, native, self._ring)
 
     def _driver_memory_info(self, device: torch.device) -> tuple[int, int]:
         try:
             return super()._driver_memory_info(device)
         except RuntimeError as error:
             # Integrated GPUs and some drivers do not report free memory.
-            self._report_once("memory", f"free xpu memory counts only this process's use, because: {error}")
+            self._warn_once("memory", f"free xpu memory counts only this process's use, because: {error}")
             total = torch.xpu.get_device_properties(device).total_memory
             return total - torch.xpu.memory_reserved(device), total
-
-    def _report_once(self, topic: str, message: str) -> None:
-        if topic not in self._reported:
-            self._reported.add(topic)
-            _logger.warning("%s", message)
 
 
 def _driver_empty(nbytes: int) -> torch.Tensor:

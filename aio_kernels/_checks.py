@@ -4,8 +4,6 @@ import logging
 import operator
 import os
 
-LARGEST_SIZE = 2**62
-
 logger = logging.getLogger("aio_kernels")
 _warned: set[str] = set()
 
@@ -21,7 +19,7 @@ def report_dropped_failure(path: str, cause: int | Exception) -> None:
     logger.error("A write to %s failed (%s), and nobody waited for it.", path, reason)
 
 
-def whole_number(name: str, value: int, lowest: int = 0, highest: int = LARGEST_SIZE) -> int:
+def check_int(name: str, value: int, lowest: int = 0, highest: int = 2**62) -> int:
     try:
         number = operator.index(value)
     except TypeError:

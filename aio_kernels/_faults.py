@@ -3,7 +3,7 @@
     with inject(Faults(seed=1, short=0.3, late=0.3, reorder=0.5)):
         ...  # Every queue misbehaves, even one that is made in here, and results must not change.
 
-The seed fixes the sequence of dice. Which call meets which throw also depends on the real disk's timing.
+The seed fixes the random numbers. Which call draws which also depends on the real disk's timing.
 """
 
 from collections.abc import Iterator

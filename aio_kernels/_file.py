@@ -10,7 +10,7 @@ from array import array
 from contextlib import suppress
 
 from aio_kernels import _native
-from aio_kernels._checks import warn_once, whole_number
+from aio_kernels._checks import check_int, warn_once
 
 StrPath = str | os.PathLike[str]
 
@@ -50,14 +50,14 @@ class File:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
                 raise
             # Not O_EXCL: an open that refuses O_DIRECT still creates the file, and is then repeated.
-            brief_name = os.path.join(name, f".offload-{secrets.token_hex(16)}")
+            temporary_name = os.path.join(name, f".offload-{secrets.token_hex(16)}")
             try:
-                descriptors = _open(brief_name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, name)
+                descriptors = _open(temporary_name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, name)
                 # On NFS, a file cannot be opened again once its name is gone.
                 descriptors.buffered_fd()
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(brief_name)
+                    os.unlink(temporary_name)
         _turn_off_copy_on_write(descriptors.main_fd())
         if failure := descriptors.probe():
             raise OSError(failure, os.strerror(failure), name)
@@ -92,7 +92,7 @@ class File:
 
         Writes there cannot run out of space, and overlap better than writes that extend the file.
         """
-        offset, nbytes = whole_number("offset", offset), whole_number("nbytes", nbytes)
+        offset, nbytes = check_int("offset", offset), check_int("nbytes", nbytes)
         descriptors = self._open_descriptors(to_write=True)
         if nbytes == 0:
             return

@@ -12,7 +12,7 @@ from collections import deque
 import torch
 
 from aio_kernels import _native
-from aio_kernels._checks import logger, whole_number
+from aio_kernels._checks import check_int, logger
 from aio_kernels._file import File, StrPath
 from aio_kernels._memory import ALIGNMENT, is_io_memory, locked_empty
 from aio_kernels._queue import DEFAULT_THREADS, MAX_QUEUE_DEPTH, MAX_THREADS, IoQueue
@@ -44,8 +44,8 @@ class aio_handle:
     ) -> None:
         if num_threads is not None:
             intra_op_parallelism = num_threads
-        self._parallelism = whole_number("intra_op_parallelism", intra_op_parallelism, 1, MAX_THREADS)
-        self._queue_depth = whole_number("queue_depth", queue_depth, 1)
+        self._parallelism = check_int("intra_op_parallelism", intra_op_parallelism, 1, MAX_THREADS)
+        self._queue_depth = check_int("queue_depth", queue_depth, 1)
         self._block_size = block_size
         self._single_submit = bool(single_submit)
         self._overlap_events = bool(overlap_events)
@@ -154,7 +154,7 @@ class aio_handle:
         """Finish all asynchronous calls and return their number, or raise the first one's error."""
         self.queue._native.refuse_if_inherited()
         with self._lock:
-            self._settle_all()
+            self._wait_all()
             count, self._unreported_calls = self._unreported_calls, 0
             failure, self._first_failure = self._first_failure, None
         if failure is not None:
@@ -166,7 +166,7 @@ class aio_handle:
 
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
         """A flat tensor of the example's dtype, from `locked_empty`."""
-        nbytes = whole_number("num_elem", num_elem) * example_tensor.element_size()
+        nbytes = check_int("num_elem", num_elem) * example_tensor.element_size()
         # The buffer outlives the caller's mode, and an inference tensor could not be written later.
         with torch.inference_mode(False):
             return locked_empty(nbytes).view(example_tensor.dtype)
@@ -191,7 +191,7 @@ class aio_handle:
         tensor: torch.Tensor,
         target: StrPath | int,
         validate: bool,
-        later: bool,
+        async_: bool,
         offset: int,
     ) -> int:
         # Before taking the lock, which a fork may have copied while it was held.
@@ -202,14 +202,14 @@ class aio_handle:
             else:
                 self._start(write, tensor, target, offset)
             self._unreported_calls += 1
-            return 0 if later else self.wait()
+            return 0 if async_ else self.wait()
 
     def _transfer_now(
         self, write: bool, tensor: torch.Tensor, target: StrPath | int, validate: bool, offset: int
     ) -> None:
         self.queue._native.refuse_if_inherited()
         with self._lock:
-            self._settle_all()
+            self._wait_all()
             request, file = self._start(write, tensor, target, offset)
             try:
                 request.wait()
@@ -217,7 +217,7 @@ class aio_handle:
                 # After Ctrl-C it is still running, and later calls must keep their order with it.
                 if request.done():
                     self._pending.clear()
-                    self._settle_all()
+                    self._wait_all()
             if validate:
                 _validate(file, offset, tensor)
 
@@ -226,7 +226,7 @@ class aio_handle:
     ) -> tuple[Request, File]:
         # Before the file is opened, so that a bad call creates nothing.
         check_dense(tensor)
-        offset = whole_number("file_offset", offset)
+        offset = check_int("file_offset", offset)
         file = self._reusable_file(target, write)
         opened_file = file is None
         if file is None:
@@ -236,7 +236,7 @@ class aio_handle:
         address = tensor.data_ptr() if has_address(tensor) else 0
         use = write, file._open_descriptors(), offset, tensor.nbytes, address, extent_bytes(tensor)
         if not self._hazards.try_add(*use):
-            self._settle_all()
+            self._wait_all()
             self._hazards.try_add(*use)
             opened_file = True
 
@@ -271,16 +271,16 @@ class aio_handle:
     def _open_within_limit(self, target: StrPath | int, write: bool) -> File:
         if self._open_files >= self._max_open_files:
             while self._pending and self._open_files > self._max_open_files // 2:
-                self._settle_oldest()
+                self._wait_oldest()
         try:
             return _open(target, write)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
-        self._settle_all()
+        self._wait_all()
         return _open(target, write)
 
-    def _settle_oldest(self) -> None:
+    def _wait_oldest(self) -> None:
         request, opened_file = self._pending[0]
         # The request's own errors are kept for wait(). One from a signal handler must get out now.
         try:
@@ -292,10 +292,10 @@ class aio_handle:
         self._pending.popleft()
         self._open_files -= opened_file
 
-    def _settle_all(self) -> None:
+    def _wait_all(self) -> None:
         self._last_file = None
         while self._pending:
-            self._settle_oldest()
+            self._wait_oldest()
         self._open_files = 0
         self._hazards.clear()
 

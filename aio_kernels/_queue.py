@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from aio_kernels import _native
-from aio_kernels._checks import LARGEST_SIZE, report_dropped_failure, warn_once, whole_number
+from aio_kernels._checks import check_int, report_dropped_failure, warn_once
 from aio_kernels._file import File
 from aio_kernels._memory import ALIGNMENT
-from aio_kernels._request import Priority, Progress, Request
-from aio_kernels._staging import Stager
+from aio_kernels._request import Priority, Request, Transfer
+from aio_kernels._staged_io import StagingWorker
 from aio_kernels._tensors import check_dense, check_no_overlap, extent_bytes, in_host_memory, is_lazy
 
 ENGINES = ("io_uring", "linux_aio", "threads")
@@ -49,14 +49,14 @@ class IoQueue:
         queue_depth: int = 128,
         threads: int = DEFAULT_THREADS,
     ) -> None:
-        block_size = whole_number("block_size", block_size, 1, MAX_BLOCK_SIZE)
-        self.engine, self._native = _start(
+        block_size = check_int("block_size", block_size, 1, MAX_BLOCK_SIZE)
+        self.engine, self._native = _start_engine(
             engine,
             block_size + -block_size % ALIGNMENT,
-            whole_number("queue_depth", queue_depth, 1, MAX_QUEUE_DEPTH),
-            whole_number("threads", threads, 1, MAX_THREADS),
+            check_int("queue_depth", queue_depth, 1, MAX_QUEUE_DEPTH),
+            check_int("threads", threads, 1, MAX_THREADS),
         )
-        self._stager = Stager(self._native)
+        self._staging_worker = StagingWorker(self._native)
         self._closed = False
         live_queues.add(self)
         for callback in on_new_queue:
@@ -106,7 +106,7 @@ class IoQueue:
         self.close()
 
     def _drain(self) -> None:
-        self._stager.drain()
+        self._staging_worker.drain()
         self._native.drain()
 
     def _submit(
@@ -117,8 +117,7 @@ class IoQueue:
         if not isinstance(file, File):
             raise TypeError(f"expected an aio_kernels.File, not {type(file).__name__}; use File.open(path)")
         descriptors = file._open_descriptors(write)
-        if type(offset) is not int or not 0 <= offset <= LARGEST_SIZE:
-            offset = whole_number("offset", offset)
+        offset = check_int("offset", offset)
         background = priority is not Priority.DEMAND and Priority(priority) is Priority.BACKGROUND
         check_dense(tensor)
         nbytes = tensor.nbytes
@@ -126,13 +125,13 @@ class IoQueue:
         if not contiguous and not write:
             check_no_overlap(tensor)
 
-        progress: Progress
+        transfer: Transfer
         if nbytes == 0:
-            progress = self._native.submit(write, descriptors, file.path, offset, background, None, 0, 0, ())
+            transfer = self._native.submit(write, descriptors, file.path, offset, background, None, 0, 0, ())
         elif not in_host_memory(tensor) or is_lazy(tensor):
             if checksums:
                 raise ValueError("checksums need a plain tensor in host memory; copy it there first")
-            progress = self._stager.submit(write, descriptors, file.path, offset, background, tensor)
+            transfer = self._staging_worker.submit(write, descriptors, file.path, offset, background, tensor)
         else:
             # The storage, not the tensor: `tensor.data = other` must not free the bytes in flight.
             storage = tensor.untyped_storage()
@@ -142,8 +141,8 @@ class IoQueue:
                 or address + (nbytes if contiguous else extent_bytes(tensor)) > start + storage.nbytes()
             ):
                 raise ValueError("the tensor's storage was freed or shrunk; give it memory again first")
-            run_bytes, dimensions = (nbytes, ()) if contiguous else _runs(tensor)
-            progress = self._native.submit(
+            run_bytes, dimensions = (nbytes, ()) if contiguous else _byte_strides(tensor)
+            transfer = self._native.submit(
                 write,
                 descriptors,
                 file.path,
@@ -155,15 +154,17 @@ class IoQueue:
                 dimensions,
                 checksums,
             )
-        return Request(progress, write, file.path, offset, nbytes)
+        return Request(transfer, write, file.path, offset, nbytes)
 
 
-def _runs(tensor: torch.Tensor) -> tuple[int, Sequence[tuple[int, int]]]:
+def _byte_strides(tensor: torch.Tensor) -> tuple[int, Sequence[tuple[int, int]]]:
     width = tensor.element_size()
     return width, [(size, stride * width) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _start(engine: str | None, block_bytes: int, depth: int, threads: int) -> tuple[str, _native.Queue]:
+def _start_engine(
+    engine: str | None, block_bytes: int, depth: int, threads: int
+) -> tuple[str, _native.Queue]:
     setting = "engine"
     if engine is None:
         setting = "OFFLOAD_AIO_ENGINE"
@@ -171,19 +172,19 @@ def _start(engine: str | None, block_bytes: int, depth: int, threads: int) -> tu
     if engine != "auto" and engine not in ENGINES:
         raise ValueError(f"{setting} must be one of auto, {', '.join(ENGINES)}; not {engine!r}")
 
-    refusals = []
+    failures = []
     for name in ENGINES if engine == "auto" else [engine]:
         try:
             queue = _native.Queue(name, block_bytes, depth, threads, report_dropped_failure)
         except OSError as error:
-            refusals.append(f"{name} is unavailable ({error.strerror})")
+            failures.append(f"{name} is unavailable ({error.strerror})")
             last_errno = error.errno
         else:
-            if refusals:
-                warn_once(f"engine {name}", "%s. Using the %s engine.", "; ".join(refusals), name)
+            if failures:
+                warn_once(f"engine {name}", "%s. Using the %s engine.", "; ".join(failures), name)
             return name, queue
     advice = "" if engine == "auto" else f"; set {setting} to auto to use one that works"
-    raise OSError(last_errno, f"The I/O engine {'; '.join(refusals)}{advice}")
+    raise OSError(last_errno, f"The I/O engine {'; '.join(failures)}{advice}")
 
 
 @atexit.register

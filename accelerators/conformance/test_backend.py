@@ -231,13 +231,13 @@ class TestBackend:
     def test_streams_work_during_backward(self, accelerator: Accelerator) -> None:
         download, result = accelerator.new_stream(), _scratch(accelerator, 4096)
 
-        def send_home(weight: torch.Tensor) -> None:
+        def download_grad(weight: torch.Tensor) -> None:
             assert weight.grad is not None
             download.wait(accelerator.current_stream().record())
             download.copy(result, weight.grad.view(torch.uint8))
 
         weight = torch.arange(1024.0, device=accelerator.device, requires_grad=True)
-        weight.register_post_accumulate_grad_hook(send_home)
+        weight.register_post_accumulate_grad_hook(download_grad)
         weight.square().sum().backward()
         download.synchronize()
         assert torch.equal(result.view(torch.float32), 2 * torch.arange(1024.0))

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aio_kernels
-from accelerators import _direct_io_probe, _ipex, _staging, get_accelerator
+from accelerators import _direct_io_probe, _ipex, _xpu, get_accelerator
 from accelerators._xpu import XpuAccelerator
 from tests.backends.fakes import TOTAL_BYTES, FakeCuda, FakeXpu, on_sim
 
@@ -28,8 +28,8 @@ def xpu(driver, sim):
 
 @pytest.fixture
 def direct_io():
-    if refusal := _direct_io_probe.direct_io_refusal(aio_kernels.locked_empty(4096)):
-        pytest.skip(refusal)
+    if failure := _direct_io_probe.direct_io_failure(aio_kernels.locked_empty(4096)):
+        pytest.skip(failure)
 
 
 def scratch(xpu, nbytes):
@@ -78,7 +78,7 @@ def test_memory_that_is_not_for_the_disk_needs_no_probe(xpu, driver):
 
 def test_a_file_system_that_only_pretends_proves_nothing(monkeypatch):
     monkeypatch.setattr(_direct_io_probe.os, "O_DIRECT", 0)
-    assert "no file that takes direct I/O" in _direct_io_probe.direct_io_refusal(
+    assert "no file that takes direct I/O" in _direct_io_probe.direct_io_failure(
         aio_kernels.locked_empty(4096)
     )
 
@@ -90,7 +90,7 @@ COPIES = st.tuples(st.booleans(), st.booleans(), OFFSETS, OFFSETS, st.integers(0
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(COPIES, max_size=12))
 def test_staged_copies_keep_their_order(driver, sim, monkeypatch, copies):
-    monkeypatch.setattr(_staging, "_BUFFER_BYTES", 32)
+    monkeypatch.setattr(_xpu, "_SLOT_BYTES", 32)
     xpu = on_sim(XpuAccelerator, sim)
     expected_host, expected_device = torch.arange(300).byte(), torch.arange(300).byte().flip(0)
     host, device = expected_host.clone(), expected_device.to(sim.device)
