@@ -15,6 +15,7 @@ from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._tensor.layout import have_same_layout, is_dense
 from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, view_of, wrap
 from offload_core._tensor.sharing import Sharing
+from offload_core._torch_private import foreach_copy
 from offload_core._tensor.weights import is_wrapper
 
 params = WeakIdKeyDictionary()  # by weight, of all open engines
@@ -139,5 +140,6 @@ class Param(Sharing):
         whole, storage, sharded = self._update
         if weight._handle is sharded._handle:
             weight._handle = whole._handle
-            weight.data.copy_(view_of(weight, weight, sharded._handle))
+            # Not `copy_`, by which the same pages are read to be sent: prefetching could not tell the two apart.
+            foreach_copy([weight.data], [view_of(weight, weight, sharded._handle)])
         storage.is_in_use, storage.gathered = False, None

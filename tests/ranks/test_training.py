@@ -408,6 +408,17 @@ def test_each_ranks_disk_bytes_fall_as_one_over_n(tmp_path):
         assert own_stored == pytest.approx(stored / 3, rel=0.2)
 
 
+@on_ranks(2)
+def test_the_exchange_of_updates_does_not_mislead_prefetching(rank):
+    with rank.engine("2MiB", partition_weights=False) as engine:
+        model = engine.offload(mlp(layers=3, width=384))
+        optimizer = ours(model.parameters())
+        for _ in range(4):
+            before = engine.stats().bytes_read
+            train(model, optimizer, [0], lambda model, *_: model(torch.randn(2, 384)).sum(), steps=[0])
+        assert engine.stats().bytes_read - before < 1.1 * 16 * 3 * 384**2
+
+
 @pytest.mark.slow
 @on_ranks(2)
 def test_state_pages_that_two_tiles_share_are_not_written_by_each(rank):
