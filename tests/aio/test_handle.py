@@ -121,9 +121,10 @@ def test_validate_notices_a_disk_that_loses_writes(handle):
 
 
 @pytest.mark.parametrize("limit_first", [True, False])
-def test_2000_transfers_with_64_descriptors(engine, tmp_path, monkeypatch, limit_first):
+@pytest.mark.parametrize("files", [150, pytest.param(1000, marks=pytest.mark.slow)])
+def test_more_files_than_descriptors(engine, tmp_path, monkeypatch, limit_first, files):
     monkeypatch.setenv("OFFLOAD_AIO_ENGINE", engine)
-    source = random_bytes(1000 * 4100).view(1000, -1)
+    source = random_bytes(files * 4100).view(files, -1)
 
     def body():
         if limit_first:
@@ -134,7 +135,7 @@ def test_2000_transfers_with_64_descriptors(engine, tmp_path, monkeypatch, limit
         for transfer, rows in [(handle.async_pwrite, source), (handle.async_pread, result)]:
             for index, row in enumerate(rows):
                 transfer(row, tmp_path / str(index))
-        assert handle.wait() == 2000 and torch.equal(result, source) and descriptors() == before
+        assert handle.wait() == 2 * files and torch.equal(result, source) and descriptors() == before
 
     in_child(body)
 

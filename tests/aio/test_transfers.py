@@ -30,8 +30,18 @@ near_blocks = st.builds(
 )
 
 
-@pytest.mark.parametrize("nbytes", [0, 1, 4095, 4096, 4097, 28_824_000])
-@pytest.mark.parametrize(("shift", "offset"), [(0, 0), (3, 0), (0, 1001), (1001, 1001)])
+PLACES = [(0, 0), (3, 0), (0, 1001), (1001, 1001)]
+# Larger than the bounce ring. The one that is not slow goes through it both ways, and wraps it.
+LARGE = [
+    pytest.param(28_824_000, shift, offset, marks=[] if shift > offset else pytest.mark.slow)
+    for shift, offset in PLACES
+]
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "shift", "offset"),
+    [(nbytes, *place) for nbytes in (0, 1, 4095, 4096, 4097) for place in PLACES] + LARGE,
+)
 def test_exact_bytes_and_file_length(queue, file, path, nbytes, shift, offset):
     source = locked_empty(shift + nbytes)[shift:].copy_(random_bytes(nbytes))
     queue.write(file, offset, source).wait()
@@ -170,6 +180,7 @@ def test_offsets_past_4_gib(queue, file):
     assert os.fstat(file.fileno()).st_size == 2**32 + 11 + 3 * MIB + 17
 
 
+@pytest.mark.slow
 def test_a_tensor_over_2_gib(file):
     """Only the marks are ever in memory; the rest of the source is the kernel's zero page."""
     nbytes = 2**31 + 2 * MIB + 5

@@ -19,7 +19,17 @@ class TestInstalled(test_backend.TestBackend):
         yield accelerator
         accelerator.synchronize()
 
+    # Each starts an interpreter, which detects all three.
+    @pytest.mark.parametrize(
+        "accelerator",
+        ["sim", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "example"))],
+        indirect=True,
+    )
+    def test_detection_leaves_the_process_safe_to_fork(self, accelerator):
+        super().test_detection_leaves_the_process_safe_to_fork(accelerator)
 
+
+@pytest.mark.slow
 def test_detection_may_leave_a_native_thread_as_nvml_does():
     like_nvml = """
 import ctypes, os, torch

@@ -369,6 +369,7 @@ def test_distributed_data_parallel(sim, rank):
         )
 
 
+@pytest.mark.slow
 @ranks(2)
 def test_fsdp2(sim, rank):
     from torch.distributed.fsdp import fully_shard
