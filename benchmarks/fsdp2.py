@@ -32,14 +32,18 @@ def build(options: argparse.Namespace) -> transformers.LlamaForCausalLM:
     return transformers.LlamaForCausalLM(config)
 
 
-def with_fsdp2(model: transformers.LlamaForCausalLM, device: torch.device, *, reshards: bool) -> torch.nn.Module:
+def with_fsdp2(
+    model: transformers.LlamaForCausalLM, device: torch.device, *, reshards: bool
+) -> torch.nn.Module:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*model.to(device).model.layers, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=reshards)
     return model
 
 
-def timed_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> tuple[float, float]:
+def timed_step(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, tokens: torch.Tensor
+) -> tuple[float, float]:
     dist.barrier()
     began = time.perf_counter()
     loss = model(tokens, labels=tokens).loss
@@ -60,7 +64,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, offload_core.Engine(folder) as engine:
         systems = {
             "FSDP2": (with_fsdp2(build(options), engine.device, reshards=True), torch.optim.AdamW),
-            "FSDP2, no resharding": (with_fsdp2(build(options), engine.device, reshards=False), torch.optim.AdamW),
+            "FSDP2, no resharding": (
+                with_fsdp2(build(options), engine.device, reshards=False),
+                torch.optim.AdamW,
+            ),
             "ours, torch's AdamW": (engine.offload(build(options)), torch.optim.AdamW),
             "ours": (engine.offload(build(options)), offload_core.AdamW),
         }
