@@ -53,7 +53,9 @@ def _paged_like_the_weight(new_state: Function) -> Function:
 
     @functools.wraps(new_state)
     def hook(optimizer: object, p: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
-        return torch.zeros_like(p, dtype=dtype) if isinstance(p, PagedTensor) else new_state(optimizer, p, dtype)
+        return (
+            torch.zeros_like(p, dtype=dtype) if isinstance(p, PagedTensor) else new_state(optimizer, p, dtype)
+        )
 
     return hook
 
@@ -64,7 +66,8 @@ def _in_blocks(update: Function) -> Function:
     @functools.wraps(update)
     def hook(*args: Any, **kwargs: Any) -> None:
         given = signature.bind(*args, **kwargs).arguments
-        if not isinstance(weight := given["p"], PagedTensor) or given["state1"].shape != weight.shape:
+        weight, state = given["p"], given["state1"]
+        if not (isinstance(weight, PagedTensor) and state.shape == weight.shape and state.is_contiguous()):
             update(*args, **kwargs)
             return
         _page_state(weight, given["absmax1"], given["absmax2"])
@@ -107,7 +110,7 @@ def _on_plain_copies(update: Function, weight: torch.Tensor, *rest: Any) -> None
         copies = [part if part is None else _plain(part) for part in parts]
         update(*copies[:2], step, *copies[2:], *rest[5:])
         for part, copy in zip(parts, copies, strict=True):
-            if part is not None and part is not parts[1]:
+            if part is not None and copy is not None and part is not parts[1]:
                 _copy_back(part, copy)
 
 

@@ -28,6 +28,7 @@ def hooks(modeling_utils: ModuleType) -> Iterator[None]:
         wrapped(loading.WeightConverter, "convert", _paging_the_layer),
         wrapped(loading.WeightRenaming, "convert", _paging_the_layer),
         wrapped_if_there(mxfp4, "convert_moe_packed_tensors", _expert_by_expert),
+        wrapped_if_there(mxfp4, "swizzle_mxfp4", _in_plain_memory),
     ):
         yield
 
@@ -47,7 +48,11 @@ def _on_the_engines_device(get_quantizer: Function) -> Function:
             check_quantization(config.name_or_path or "This model", settings)
         quantizer, config, device_map = get_quantizer(*args, **kwargs)
         if settings is not None and is_streamed(settings) and given["device_map"] is None:
-            if wish.is_unplaced and device_map is not None and not names_device(device_map, wish.pager.device):
+            if (
+                wish.is_unplaced
+                and device_map is not None
+                and not names_device(device_map, wish.pager.device)
+            ):
                 raise PlacedElsewhere(device_map)
             device_map = {"": wish.pager.device}
         return quantizer, config, device_map
@@ -103,6 +108,20 @@ def _expert_by_expert(dequantize: Function) -> Function:
                 stack = new_paged(blocks._handle.pager, layout, blocks.device)
             stack[index] = expert
         return stack
+
+    return hook
+
+
+def _in_plain_memory(rearrange: Function) -> Function:
+    """It takes many steps, and each of their results would be paged."""
+
+    @functools.wraps(rearrange)
+    def hook(blocks: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        plain = plain_copy(blocks) if isinstance(blocks, PagedTensor) else blocks
+        weight, scales = rearrange(plain, *args, **kwargs)
+        if weight.storage.data is plain:  # this GPU takes them as they are in the file
+            weight.storage.data = blocks
+        return weight, scales
 
     return hook
 

@@ -3,15 +3,21 @@
 import traceback
 from typing import Any
 
-# These ask for a whole model's, to find ties and to write it out. They change none of it, and keep no address.
+# These ask only to find ties and to write a model out. They change none of it, and keep no address.
 _SAVERS = (
     "torch.serialization",
     "safetensors.torch",
     "transformers.modeling_utils",
+    "transformers.trainer",
+    "peft.tuners.tuners_utils",
     "huggingface_hub.serialization",
 )
 _GO_BETWEENS = ("offload_core._tensor", "torch._dynamo", "torch._tensor")
-_CALLS = {("torch.nn.modules.module", "_call_impl"), ("torch.autograd.function", "apply")}
+_CALLS = {
+    ("torch.nn.modules.module", "_call_impl"),
+    ("torch.autograd.function", "apply"),
+    ("torch.autograd.function", "apply_boxed"),
+}
 
 
 def is_asked_by_saver() -> bool:

@@ -83,9 +83,10 @@ def _all_tensors(module: nn.Module) -> list[torch.Tensor]:
 def _let_weights_quantize(pager: Pager, module: nn.Module) -> None:
     """Some quantize themselves in place when they are moved to a device, which `offload` stands for."""
     for weight in module.parameters():
-        if carries_state(weight) and (dtype := weight.dtype).is_floating_point:
+        if carries_state(weight) and weight.is_floating_point():
+            before = weight.dtype, weight.shape
             weight.to(pager.device)
-            if weight.dtype != dtype:
+            if (weight.dtype, weight.shape) != before:
                 page_in_place(pager, weight)
 
 

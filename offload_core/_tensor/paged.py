@@ -75,6 +75,7 @@ class PagedTensor(torch.Tensor):
         )
         paged._handle.store()
         _torch_private.set_data(self, paged)
+        paged._handle.is_buffer |= self._handle.is_buffer
         kind, self._handle = self._handle.block.kind, paged._handle
         if self._handle.block.kind is Kind.OTHER:
             self._handle.block.kind = kind
@@ -441,6 +442,7 @@ def _dress_like(tensor: PagedTensor, plain: torch.Tensor) -> torch.Tensor:
 def _copy_block(tensor: PagedTensor) -> Handle:
     block, pager = tensor._handle.block, tensor._handle.pager
     handle = pager.new_block(block.nbytes, tensor.shape, tensor.itemsize, kind=block.kind)
+    handle.is_buffer = tensor._handle.is_buffer
     everything = torch.empty(block.nbytes, dtype=torch.uint8, device="meta")
     view_of(tensor, everything, handle).copy_(view_of(tensor, everything))
     return handle

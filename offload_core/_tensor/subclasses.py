@@ -81,7 +81,7 @@ def allow_parameters_of_paged_tensors() -> None:
 
 
 @functools.cache
-def _blend(paged_class: type[PagedTensor], own: type[torch.Tensor]) -> type[torch.Tensor]:
+def _blend(paged_class: type[PagedTensor], own: type[torch.Tensor]) -> type[PagedTensor]:
     """A subclass of Parameter keeps its name and its methods."""
     if own in (torch.Tensor, nn.Parameter):
         return paged_class

@@ -82,7 +82,9 @@ def with_lora(model, rank=4):
     import peft
 
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=rank, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     return peft.get_peft_model(model, config).train()
 
 
@@ -109,7 +111,9 @@ def save(name, folder, **sizes):
 def _rewrite(folder, convert, **settings):
     """For the formats that transformers makes only on a GPU."""
     weights = load_file(folder / "model.safetensors")
-    converted = {key: value for name, weight in weights.items() for key, value in convert(name, weight).items()}
+    converted = {
+        key: value for name, weight in weights.items() for key, value in convert(name, weight).items()
+    }
     save_file(converted, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": settings}))
@@ -138,9 +142,11 @@ def _save_compressed(model, scheme, folder):
     from compressed_tensors import ModelCompressor, QuantizationConfig
     from compressed_tensors.quantization import apply_quantization_config
 
-    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor"} if scheme == "FP8_DYNAMIC" else None
+    config = QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"], kv_cache_scheme=cache)
+    apply_quantization_config(model, config)
     for name, parameter in model.named_parameters():
-        if name.endswith("weight_scale"):
+        if name.endswith("_scale"):
             parameter.data.uniform_(0.005, 0.01)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)

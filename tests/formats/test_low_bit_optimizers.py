@@ -17,8 +17,17 @@ def optimizer_of(library, model):
 
 
 def state_of(optimizer):
-    named = [(f"{n} {key}", value) for n, state in optimizer.state_dict()["state"].items() for key, value in state.items()]
-    named += [(f"{name} {key}", inner) for name, value in named if isinstance(value, dict) for key, inner in value.items()]
+    named = [
+        (f"{n} {key}", value)
+        for n, state in optimizer.state_dict()["state"].items()
+        for key, value in state.items()
+    ]
+    named += [
+        (f"{name} {key}", inner)
+        for name, value in named
+        if isinstance(value, dict)
+        for key, inner in value.items()
+    ]
     parts = with_parts((name, value) for name, value in named if isinstance(value, torch.Tensor))
     return {name: part for name, part in parts if not is_wrapper(part)}
 
@@ -57,6 +66,15 @@ def test_the_engine_stands_in_for_unified_memory(any_engine, name, monkeypatch):
     reference = getattr(optimizers, name.removeprefix("Paged"))(expected.parameters())
     assert_same(train(actual, optimizer, width=512), train(expected, reference, width=512))
     assert is_paged(optimizer.state[actual[0][0].weight]["state1"])
+
+
+def test_a_convolution_with_its_channels_last(cpu_engine):
+    models = twins(cpu_engine(), nn.Conv2d(32, 32, 3).to(memory_format=torch.channels_last))
+    for model in models:
+        optimizer = optimizer_of("bitsandbytes", model)
+        model(torch.ones(1, 32, 4, 4)).square().sum().backward()
+        optimizer.step()
+    assert_same(*(model.weight for model in models))
 
 
 @pytest.mark.slow

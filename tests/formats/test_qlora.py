@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from offload_core._tensor.weights import named_weights
-from tests.core.support import adamw, assert_same, plain
+from tests.core.support import adamw, assert_same, is_paged, plain
 from tests.formats import checkpoints
 from tests.formats.checkpoints import language_loss, load_plain, with_lora
 from tests.ranks.launch import launch
@@ -39,7 +39,9 @@ def test_peft_prepares_trains_and_merges(any_engine, saved, name):
 
 def test_resuming_from_a_checkpoint_without_the_frozen_weights(cpu_engine, saved, tmp_path):
     engine = cpu_engine(min_paged_bytes=1024)
-    model, resumed = (engine.offload(with_lora(engine.from_pretrained(saved("nf4-nested")))) for _ in range(2))
+    model, resumed = (
+        engine.offload(with_lora(engine.from_pretrained(saved("nf4-nested")))) for _ in range(2)
+    )
     adapter_after_training(model, adamw)
     engine.save_checkpoint(tmp_path / "saved", model, exclude_frozen=True)
     trained_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
@@ -56,10 +58,14 @@ def on_a_rank(rank, source):
     with rank.engine("256KiB", min_paged_bytes=1024) as engine:
         model = engine.offload(with_lora(engine.from_pretrained(source, dtype=torch.float32)))
         assert engine.stats().paged_bytes < 0.7 * sum(w.nbytes for w in named_weights(model).values())
-        return adapter_after_training(model, torch.optim.SGD, 1, own_loss)["gradients"]
+        gradients = adapter_after_training(model, torch.optim.SGD, 1, own_loss)["gradients"]
+        assert all(is_paged(weight) for weight in model.parameters() if weight.nbytes >= 4096)
+        return gradients
 
 
-@pytest.mark.parametrize("name", ["nf4-nested", *(pytest.param(name, marks=pytest.mark.slow) for name in ("int8", "torchao"))])
+@pytest.mark.parametrize(
+    "name", ["nf4-nested", *(pytest.param(name, marks=pytest.mark.slow) for name in ("int8", "torchao"))]
+)
 def test_two_ranks_average_the_adapters_gradients(saved, name, tmp_path):
     model = with_lora(load_plain(saved(name), dtype=torch.float32))
     for tokens in checkpoints.TOKENS.split(1):

@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 
 import offload_core
 from offload_core._tensor.weights import is_wrapper, named_weights
-from tests.core.support import assert_same, is_paged
+from tests.core.support import assert_same, is_paged, plain
 from tests.formats import checkpoints
 from tests.formats.checkpoints import FORMATS, TOKENS, WHILE_LOADING, load_plain, passes
+from tests.ranks.launch import launch
 
 COMPRESSOR = "compressed_tensors.compressors.model_compressors.model_compressor"
 
@@ -53,7 +54,12 @@ def test_a_model_that_is_in_memory_is_offloaded_moved_and_generates(any_engine, 
     model = engine.offload(load_plain(saved(name)))
     torch.nn.Module.to(model, engine.device)
     assert_large_weights_are_paged(model)
-    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    options = {
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
     tokens, expected = TOKENS[:1].to(engine.device), load_plain(saved(name), engine.device)
     assert_same(model.generate(tokens, **options).logits, expected.generate(tokens, **options).logits)
 
@@ -87,6 +93,20 @@ def test_a_checkpoint_restores_packed_weights(cpu_engine, saved, name, tmp_path)
                 weight.data.zero_()
     engine.load_checkpoint(tmp_path / "saved", other)
     assert_same(passes(other), passes(load_plain(saved(name))))
+
+
+def on_a_rank(rank, source):
+    with rank.engine("256KiB", min_paged_bytes=1024) as engine:
+        model = engine.from_pretrained(source)
+        results = passes(model)
+        assert_large_weights_are_paged(model)
+        return plain(results)
+
+
+@pytest.mark.slow
+def test_compressed_tensors_on_two_ranks(saved, tmp_path):
+    for results in launch(2, tmp_path, on_a_rank, source=saved("W4A16")):
+        assert_same(results, passes(load_plain(saved("W4A16"))))
 
 
 def test_a_checkpoint_with_other_scales_is_refused(cpu_engine, saved, tmp_path):

@@ -1,5 +1,7 @@
 """The general rules for what is paged, on classes that belong to no library."""
 
+import copy
+import ctypes
 import subprocess
 import sys
 
@@ -110,6 +112,28 @@ def test_an_address_holds_a_weight_on_the_device_only_for_its_layer(cpu_engine):
         assert_same(model(inputs), expected(inputs))
     assert sim.peak_bytes() - before <= 512 * KIB  # the weights are 2 MiB
     assert engine.stats().bytes_downloaded == 0
+
+
+class CountsInNativeCode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(512 * KIB, dtype=torch.uint8))
+
+    def forward(self):
+        address = self.counts.data_ptr()
+        resolve_accelerator("sim").synchronize()
+        ctypes.c_uint8.from_address(address).value += 1
+
+
+def test_a_kernel_may_write_to_a_buffer_that_was_copied_or_given_new_data(cpu_engine):
+    engine = cpu_engine("4MiB", accelerator="sim", device_memory="256KiB")
+    model = engine.offload(CountsInNativeCode())
+    twin = copy.deepcopy(model)
+    model.counts.data = model.counts.clone()
+    for each in model, twin:
+        each()
+        engine.release()
+        assert each.counts[0] == 1
 
 
 def test_importing_us_imports_none_of_the_libraries():
