@@ -82,6 +82,7 @@ def _run_rank(scratch, rank, ranks, port):
     torch.save(program(*arguments, **keywords), scratch / f"{rank}.result")
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
+    atexit._run_exitfuncs()  # in which a rank serves the others until they end too
 
 
 def _serve():
