@@ -93,4 +93,4 @@ def test_a_clipped_step_moves_fewer_bytes_than_torchs_own(cpu_engine):
         model = engine.offload(mlp(12))
         train(model, make(model.parameters(), fused=True), steps=4, clip=0.01)
         traffic.append(engine.stats().bytes_read + engine.stats().bytes_written)
-    assert traffic[0] < 0.95 * traffic[1]
+    assert traffic[0] < 0.98 * traffic[1]  # about 0.945, and prefetching moves it by a percent
