@@ -236,14 +236,14 @@ class Reducer:
     def _store(self, batch: list[Param], wait: Wait, start: int, is_last: bool) -> None:
         pager, means = self._context.pager, wait().div_(self._collectives.size).to(self._context.pager.device)
         sizes = [param.own_numel for param in batch] if len(batch) > 1 else [len(means)]
-        for param, mean in zip(batch, means.split(sizes), strict=True):
+        for param, total in zip(batch, means.split(sizes), strict=True):
             weight, storage, lineage = param.weight, self._storage(param), ("gradient", "shard", param.number)
             assert isinstance(weight, PagedTensor)
             if storage is None:  # a hook has dropped it
                 continue
             count = storage.share.stop - storage.share.start
-            mean = (mean if weight.is_complex() else mean.real)[: max(count - start, 0)].to(weight.dtype)
-            if storage.local is None and start == 0 and is_last:
+            mean = (total if weight.is_complex() else total.real)[: max(count - start, 0)].to(weight.dtype)
+            if is_all_of_it := storage.local is None and start == 0 and is_last:
                 storage.local = mean
             else:
                 local = storage.new_local(Kind.GRADIENTS, lineage) if storage.local is None else storage.local
@@ -256,7 +256,7 @@ class Reducer:
             if is_complete and weight._take_gradient is not None and weight._take_gradient(weight):
                 storage.local = None
                 continue
-            if storage.local is mean:
+            if is_all_of_it:
                 storage.local = paged_copy(pager, mean, pager.device, kind=Kind.GRADIENTS, lineage=lineage)
             if len(mean) == count and isinstance(storage.local, PagedTensor):
                 note_norm(storage.local, storage.local)

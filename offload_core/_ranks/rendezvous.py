@@ -164,7 +164,7 @@ class Rendezvous:
         if is_told or have_same_drops:
             self.shards.count_drops(len(dropped), (name for names in drops for name in names))
         if failure := next(filter(None, failures), None):
-            return failure.replace("{ranks}", schedule.describe(statuses, requests))
+            return str(failure).replace("{ranks}", schedule.describe(statuses, requests))
         if all(status.op == Op.CLOSE for status in statuses):
             self._has_closed_together = True
             return "The engine is closed."
