@@ -11,11 +11,13 @@ import transformers
 from safetensors.torch import load_file
 
 import offload_core
+from accelerators import resolve_accelerator
 from offload_core._tensor.weights import is_wrapper, named_weights
 from tests.core.support import assert_same, is_paged, plain
 from tests.formats import checkpoints
 from tests.formats.checkpoints import FORMATS, TOKENS, WHILE_LOADING, load_plain, passes
 from tests.ranks.launch import launch
+from tests.trainers.support import fresh_accelerate  # noqa: F401
 
 COMPRESSOR = "compressed_tensors.compressors.model_compressors.model_compressor"
 
@@ -95,6 +97,33 @@ def test_a_checkpoint_restores_packed_weights(cpu_engine, saved, name, tmp_path)
     assert_same(passes(other), passes(load_plain(saved(name))))
 
 
+def test_layers_that_quantize_themselves_are_paged_one_by_one(cpu_engine):
+    bitsandbytes, sim, peaks = pytest.importorskip("bitsandbytes"), resolve_accelerator("sim"), []
+    for count in 8, 24:
+        layers = (
+            bitsandbytes.nn.Linear4bit(256, 256, False, quant_storage=torch.float32) for _ in range(count)
+        )
+        engine = cpu_engine(accelerator=sim, device_memory="256KiB")
+        sim.reset_peak()
+        before = sim.allocated_bytes()
+        engine.offload(torch.nn.Sequential(*layers))
+        peaks.append(sim.peak_bytes() - before)
+    assert peaks[1] - peaks[0] < 256 << 10  # the further layers are twice that
+
+
+def test_the_trainer_counts_an_embedding_without_holding_it_on_the_device(cpu_engine, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    engine = cpu_engine(accelerator="sim", device_memory="256KiB")
+    model = engine.offload(checkpoints.llama())
+    arguments = transformers.TrainingArguments(str(tmp_path), optim="adamw_8bit", use_cpu=True, report_to=[])
+    with mock.patch.object(transformers.Trainer, "_move_model_to_device"):
+        trainer = transformers.Trainer(model, arguments)
+    engine.release()
+    before = engine.stats().bytes_uploaded
+    trainer.create_optimizer()
+    assert engine.stats().bytes_uploaded == before
+
+
 def on_a_rank(rank, source):
     with rank.engine("256KiB", min_paged_bytes=1024) as engine:
         model = engine.from_pretrained(source)
@@ -116,7 +145,7 @@ def test_a_checkpoint_with_other_scales_is_refused(cpu_engine, saved, tmp_path):
     other.save_pretrained(tmp_path / "other")
     model = engine.from_pretrained(tmp_path / "other", quantization_config=WHILE_LOADING["nf4-nested"]())
     engine.save_checkpoint(tmp_path / "saved", engine.from_pretrained(saved("nf4-nested")))
-    with pytest.raises(offload_core.CheckpointError, match="does not suit this model.*up_proj"):
+    with pytest.raises(offload_core.CheckpointError, match=r"does not suit this model.*up_proj"):
         engine.load_checkpoint(tmp_path / "saved", model)
 
 
@@ -125,5 +154,5 @@ def test_another_method_is_refused_by_name(cpu_engine, saved, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(offload_core.LoadError, match="quantized with gptq.*bitsandbytes"):
+    with pytest.raises(offload_core.LoadError, match=r"quantized with gptq.*bitsandbytes"):
         cpu_engine().from_pretrained(folder)
