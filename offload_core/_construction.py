@@ -26,9 +26,12 @@ def paging_at_birth(
         if getattr(_builders, "innermost", None) is not on_member:
             return
         built[id(module)] = module
-        if isinstance(member, torch.Tensor) and getattr(_builders, "pages_at_birth", True):
+        is_loading = getattr(_builders, "is_loading", False)
+        # Only the finished model says whether its kernels can take paged buffers.
+        kind = nn.Parameter if is_loading else torch.Tensor
+        if isinstance(member, kind) and getattr(_builders, "pages_at_birth", True):
             page_in_place(pager, member)
-        if on_birth is not None and not getattr(_builders, "is_loading", False):
+        if on_birth is not None and not is_loading:
             on_birth(module, member)
 
     def roots() -> list[nn.Module]:

@@ -23,7 +23,7 @@ from offload_core._integrations._loads import streaming
 from offload_core._integrations._owners import note_owner
 from offload_core._integrations.kv_cache import page_kv_caches
 from offload_core._integrations.trainers import watch_trainers
-from offload_core._loading import require_transformers
+from offload_core._loading import has_native_kernels, require_transformers
 from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
@@ -39,7 +39,7 @@ from offload_core._ranks.process_group import (
 from offload_core._settings import MIN_BUDGET_BYTES, MIN_PAGED_BYTES, check_io, parse_budget
 from offload_core._sizes import parse_size
 from offload_core._storage.swap import SwapSpace
-from offload_core._tensor.convert import offload_module
+from offload_core._tensor.convert import offload_module, with_plain_buffers
 
 M = TypeVar("M")  # a module, or a pipeline of diffusers
 Size = int | float | str
@@ -140,6 +140,8 @@ class Engine:
             )
         self._pager.check_usable()
         for model in [module] if isinstance(module, nn.Module) else pipelines.models_to_page(module):
+            for part in filter(has_native_kernels, model.modules()):
+                with_plain_buffers.update(part.modules())
             if self._team is None:
                 offload_module(self._pager, model)
             else:

@@ -282,7 +282,7 @@ def make_parameters_of(kind: type[T], make: Callable[[Any, T, bool], torch.Tenso
             return make(cls, data, any([*args[:1], kwargs.get("require_grad"), kwargs.get("requires_grad")]))
         return native(cls, data, *args, **kwargs)
 
-    torch.Tensor._make_subclass = staticmethod(make_subclass)  # type: ignore[method-assign, assignment]
+    torch.Tensor._make_subclass = staticmethod(make_subclass)  # type: ignore[method-assign]
 
 
 def split_optimizer_batches(batches: Callable[[list[torch.Tensor]], Iterator[list[int]]]) -> None:

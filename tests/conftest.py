@@ -4,6 +4,7 @@ import signal
 
 # For the processes that tests start too: rounding depends on the number of threads, and idle ones spin.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 # A shell's background job starts with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

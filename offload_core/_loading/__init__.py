@@ -24,6 +24,11 @@ def is_streamed(quantization: Any) -> bool:
     return _method_of(quantization) in _QUANTIZATION_METHODS
 
 
+def has_native_kernels(model: torch.nn.Module) -> bool:
+    quantizer = vars(model).get("hf_quantizer")
+    return quantizer is not None and not is_streamed(quantizer.quantization_config)
+
+
 def check_quantization(name: str, quantization: Any) -> None:
     if not is_streamed(quantization):
         raise QuantizedError(

@@ -285,4 +285,4 @@ def _on_addend(reference: "weakref.ref[Param]", _: torch.Tensor) -> None:
 
 
 def _is_refused(tensor: PagedTensor) -> bool:
-    return tensor._handle.pending is not None and not tensor._handle.pending.can_resolve()
+    return (pending := tensor._handle.pending) is not None and not pending.can_resolve()

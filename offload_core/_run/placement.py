@@ -27,7 +27,7 @@ from offload_core._integrations import ddp
 from offload_core._integrations._loads import PlacedElsewhere, Request, requesting
 from offload_core._integrations._patching import Function
 from offload_core._integrations.deepspeed import engine_options, zero3_config
-from offload_core._loading import QuantizedError, is_streamed
+from offload_core._loading import QuantizedError, has_native_kernels
 from offload_core._ranks import is_data_parallel
 from offload_core._ranks.process_group import has_other_ranks, select_device
 from offload_core._run.report import Report
@@ -234,10 +234,9 @@ def _device_of_map(device_map: Any) -> torch.device | None:
 
 def _needs_plain_weights(module: nn.Module) -> bool:
     """TorchScript, some quantized formats, accelerate's own offloading, and memory that other processes see."""
-    quantizer = vars(module).get("hf_quantizer")
     return (
         isinstance(module, torch.jit.ScriptModule)
-        or (quantizer is not None and not is_streamed(quantizer.quantization_config))
+        or has_native_kernels(module)
         or "_hf_hook" in vars(module)
         or any(weight.is_cpu and weight.is_shared() for weight in module.parameters(recurse=False))
     )

@@ -31,6 +31,7 @@ from offload_core._tensor.weights import (
     inner_tensors,
     is_pageable,
     is_wrapper,
+    layer_state,
     named_buffers,
     named_weights,
     report_unpaged,
@@ -41,6 +42,8 @@ Page = Callable[[torch.Tensor], PagedTensor]
 
 # Engines that the program did not make itself. They give their weights up to any other.
 provisional: weakref.WeakSet[Pager] = weakref.WeakSet()
+# Layers whose kernels cannot take a paged tensor.
+with_plain_buffers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def offload_module(pager: Pager, module: nn.Module, page: Page | None = None) -> None:
@@ -61,9 +64,11 @@ def offload_module(pager: Pager, module: nn.Module, page: Page | None = None) ->
         _let_weights_quantize(pager, module)
         buffers = set(named_buffers(module).values())
         tensors = _all_tensors(module)
+        native = [layer for layer in module.modules() if layer in with_plain_buffers]
+        plain = {t for layer in native for _, t in (*layer.named_buffers(recurse=False), *layer_state(layer))}
         with _torch_private.without_torch_function():
             for group in _overlapping(filter(is_pageable, tensors)):
-                if any(should_page(pager, tensor) for tensor in group):
+                if plain.isdisjoint(group) and any(should_page(pager, tensor) for tensor in group):
                     _page_group(pager, group, page if page and buffers.isdisjoint(group) else copy)
             for tensor in tensors:
                 _place(pager, tensor)

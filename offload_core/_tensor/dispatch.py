@@ -181,7 +181,7 @@ def _collective(call: Call) -> Any:
     if all((h.is_buffer or h.block.kind is Kind.OTHER) and h.block.remote is None for h in handles):
         return call.invoke([plain_alias(t) if isinstance(t, PagedTensor) else t for t in call.tensors])
     raise UnsupportedError(
-        f"{op_name(call.op)} cannot run on a paged weight or its gradient: a collective goes on using memory after it returns. "
-        "To train on several ranks, make the Engine after init_process_group(), and it averages the gradients "
-        "of an ordinary loop. For anything else, copy the tensor into a plain one."
+        f"{op_name(call.op)} cannot run on a paged weight or its gradient: a collective goes on using memory after "
+        "it returns. To train on several ranks, make the Engine after init_process_group(), and it averages the "
+        "gradients of an ordinary loop. For anything else, copy the tensor into a plain one."
     )

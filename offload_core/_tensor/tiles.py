@@ -29,7 +29,9 @@ def tile_bytes_in(budget_bytes: int, *, on_device: bool = False) -> int:
 def suit_one_op(tensors: Sequence[torch.Tensor], lead: PagedTensor, *, on_host: bool = False) -> bool:
     """Whether there is no need for tiles. A device that pages needs small ops to overlap with its copies."""
     budget_bytes = budget_of(lead, on_host=on_host)
-    if not (on_host or lead.is_cpu) and lead._handle.pager.is_short:
+    # The ranks must cut a partitioned tensor alike, however full each one's cache is.
+    is_cut_small = lead._handle.pager.is_short or lead._handle.block.remote is not None
+    if not (on_host or lead.is_cpu) and is_cut_small:
         return fits(tensors, tile_bytes_in(budget_bytes, on_device=True))
     return fits(tensors, budget_bytes // 4)
 

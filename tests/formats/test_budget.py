@@ -69,7 +69,8 @@ def test_a_qlora_step_reads_under_a_third_of_a_lora_step_and_writes_nothing(save
                 language_loss(model).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-            traffic.append([kernel_figure("io", "read_bytes") - before[0], kernel_figure("io", "write_bytes") - before[1]])
+            after = [kernel_figure("io", name) for name in ("read_bytes", "write_bytes")]
+            traffic.append([now - then for now, then in zip(after, before)])
     print(traffic)
     """,
         tmp_path / "model",

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -69,6 +70,13 @@ def test_a_large_buffer_is_paged_and_may_change(any_engine):
         assert_same(actual(inputs), expected(inputs))
         engine.release()
     assert_same(actual.state_dict(), expected.state_dict())
+
+
+def test_buffers_stay_plain_for_native_kernels(cpu_engine):
+    model = WithTable()
+    model.hf_quantizer = SimpleNamespace(quantization_config={"quant_method": "gptq"})
+    cpu_engine().offload(nn.Sequential(model))
+    assert is_paged(model.layer.weight) and not is_paged(model.table)
 
 
 def test_what_stays_in_memory_is_reported_once(cpu_engine, caplog):

@@ -243,7 +243,6 @@ def test_one_rank_reads_updates_that_are_due_on_a_device_that_waits_for_it(rank,
 
 
 @on_ranks(2)
-@pytest.mark.xfail(reason="`suit_one_op` cuts by how full each rank's own cache is", strict=True)
 def test_weights_load_though_only_one_ranks_cache_is_full(rank):
     with rank.engine("16MiB", "sim", device_memory="1MiB") as engine:
         reference, model = built_on_each_rank(rank, engine, lambda: nn.Linear(128, 128))

@@ -72,10 +72,14 @@ def train_and_resume(rank, accelerator, pretrained, **options):
         return results
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "accelerator", "options"),
-    [(2, "cpu", {}), (2, "sim", {"activation_checkpointing": True}), (3, "sim", {"lora": True})],
+    [
+        (3, "cpu", {}),
+        (2, "sim", {"activation_checkpointing": True}),
+        pytest.param(2, "cpu", {}, marks=pytest.mark.slow),
+        pytest.param(3, "sim", {"lora": True}, marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_match_one_plain_process_and_share_its_checkpoints(
     tmp_path, pretrained, ranks, accelerator, options
