@@ -12,7 +12,7 @@ from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_accelerator
 from aio_kernels import ALIGNMENT
-from offload_core._checkpoint.crew import Crew
+from offload_core._checkpoint.coordinator import Coordinator
 from offload_core._checkpoint.load import load
 from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
@@ -109,23 +109,23 @@ class Engine:
             io={} if io is None else check_io(io, "io"),
         )
         folders = swap_folders(nvme_path)
-        self._team: DataParallel | None = None
+        self._data_parallel: DataParallel | None = None
         try:
             if distributed and has_other_ranks():
-                self._team = DataParallel(
+                self._data_parallel = DataParallel(
                     self._accelerator, folders, settings, shards_weights=bool(partition_weights)
                 )
-                self._pager = self._team.pager
+                self._pager = self._data_parallel.pager
             else:
                 self._pager = Pager(self._accelerator, SwapSpace(folders), settings)
         except OSError as error:  # such as an I/O engine that the kernel refuses
             raise ConfigError(f"Cannot start an engine. {error.strerror or error}.") from error
-        self._crew = self._team or Crew()
-        lacks_group = distributed and self._team is None
+        self._coordinator = self._data_parallel or Coordinator()
+        lacks_group = distributed and self._data_parallel is None
         self._stop_watching = watch_optimizers(
             self._pager, refuse_late_process_group if lacks_group else None
         )
-        self._remove_hooks = watch_trainers(self._pager, has_ranks=self._team is not None)
+        self._remove_hooks = watch_trainers(self._pager, has_ranks=self._data_parallel is not None)
 
     @property
     def device(self) -> torch.device:
@@ -142,10 +142,10 @@ class Engine:
         for model in [module] if isinstance(module, nn.Module) else pipelines.models_to_page(module):
             for part in filter(has_native_kernels, model.modules()):
                 with_plain_buffers.update(part.modules())
-            if self._team is None:
+            if self._data_parallel is None:
                 offload_module(self._pager, model)
             else:
-                self._team.registry.offload(model)
+                self._data_parallel.registry.offload(model)
             page_kv_caches(self._pager, model)
             pipelines.watch_autoencoders(self._pager, model)
             note_owner(self, model)
@@ -173,7 +173,7 @@ class Engine:
         What transformers or diffusers load inside the block is streamed from its files.
         """
         self._pager.check_usable()
-        on_birth = self._team.registry.on_birth if self._team else None
+        on_birth = self._data_parallel.registry.on_birth if self._data_parallel else None
         with paging_at_birth(self._pager, on_birth) as roots, streaming(self._pager):
             yield
         for module in roots():
@@ -224,7 +224,9 @@ class Engine:
         """
         self._pager.check_usable()
         folder = checkpoint_folder(path)
-        save(self._pager, self._accelerator, self._crew, folder, model, optimizer, extra, exclude_frozen)
+        save(
+            self._pager, self._accelerator, self._coordinator, folder, model, optimizer, extra, exclude_frozen
+        )
 
     def load_checkpoint(
         self,
@@ -241,12 +243,12 @@ class Engine:
         """
         self._pager.check_usable()
         folder = checkpoint_folder(path)
-        return load(self._pager, self._accelerator, self._crew, folder, model, optimizer, strict)
+        return load(self._pager, self._accelerator, self._coordinator, folder, model, optimizer, strict)
 
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""
         stats = self._pager.stats()
-        return stats if self._team is None else self._team.add_to(stats)
+        return stats if self._data_parallel is None else self._data_parallel.add_to(stats)
 
     def timeline(self, path: Folder) -> contextlib.AbstractContextManager[None]:
         """Record the block's reads, writes, stalls and compute in a file that Perfetto opens."""
@@ -264,8 +266,8 @@ class Engine:
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            if self._team is not None:
-                self._team.close(error)
+            if self._data_parallel is not None:
+                self._data_parallel.close(error)
         finally:
             self._pager.close()
             self._stop_watching()

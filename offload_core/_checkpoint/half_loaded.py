@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from offload_core._errors import CheckpointError
 from offload_core._paging.handle import Refusal
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, handle_of
 
 _REASON = "Loading a checkpoint stopped half-way, so the {} is neither old nor new. Load one again{}."
 _FOR_MODEL, _FOR_OPTIMIZER = _REASON.format("model", ""), _REASON.format("optimizer", ", with optimizer=")
@@ -28,7 +28,7 @@ def all_or_refused(
         yield
     except BaseException as error:
         for weight in weights:
-            weight._handle.pending = Refusal(_FOR_MODEL, until_overwritten=True)
+            handle_of(weight).pending = Refusal(_FOR_MODEL, until_overwritten=True)
         if model not in _hooks:
             _hooks[model] = model.register_forward_pre_hook(_refuse)
         if optimizer is not None and optimizer not in _hooks:

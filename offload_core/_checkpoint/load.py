@@ -13,7 +13,7 @@ from torch import nn
 
 from accelerators import Accelerator
 from offload_core._checkpoint import generators, manifest
-from offload_core._checkpoint.crew import Crew
+from offload_core._checkpoint.coordinator import Coordinator
 from offload_core._checkpoint.half_loaded import all_or_refused
 from offload_core._checkpoint.model import ModelLoad, unwrapped
 from offload_core._checkpoint.optimizer import OptimizerLoad, innermost
@@ -24,7 +24,7 @@ from offload_core._checkpoint.values import TensorReference
 from offload_core._errors import CheckpointError, OffloadError, StorageError
 from offload_core._paging.pager import Pager
 from offload_core._tensor.layout import CPU
-from offload_core._tensor.paged import new_paged
+from offload_core._tensor.paged import block_of, handle_of, new_paged, pager_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _ShareChecksums = dict[str, dict[str, list[str]]]  # by part and tensor
 def load(
     pager: Pager,
     accelerator: Accelerator,
-    crew: Crew,
+    coordinator: Coordinator,
     folder: Path,
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None,
@@ -46,8 +46,10 @@ def load(
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as resources:
         resources.callback(pager.settle)
         stream = resources.enter_context(contextlib.closing(Stream(accelerator, pager.settings)))
-        job = _Load(pager, crew, folder, unwrapped(model), optimizer)
-        notes = crew.each("load a checkpoint", functools.partial(job.check, stream, resources, strict))
+        job = _Load(pager, coordinator, folder, unwrapped(model), optimizer)
+        notes = coordinator.run_on_all(
+            "load a checkpoint", functools.partial(job.check, stream, resources, strict)
+        )
         if any(names != notes[0][0] for names, _ in notes):
             raise CheckpointError(
                 f"The ranks have found different checkpoints in {folder}, or differ in passing optimizer=. "
@@ -56,9 +58,9 @@ def load(
         try:
             job.apply([checksums for _, checksums in notes])
         except BaseException as error:
-            crew.fail(f"It could not load a checkpoint: {error}")
+            coordinator.fail(f"It could not load a checkpoint: {error}")
             raise
-        crew.meet("finish loading a checkpoint", None)
+        coordinator.all_gather("finish loading a checkpoint", None)
     if optimizer is not None:
         _forget_interrupted_steps(pager, optimizer)
     return job.extra
@@ -68,12 +70,12 @@ class _Load:
     def __init__(
         self,
         pager: Pager,
-        crew: Crew,
+        coordinator: Coordinator,
         folder: Path,
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
     ) -> None:
-        self._pager, self._crew, self._folder = pager, crew, folder
+        self._pager, self._coordinator, self._folder = pager, coordinator, folder
         self._model, self._optimizer = model, optimizer
         self._allocate = functools.partial(_as_it_was, pager)
 
@@ -81,7 +83,7 @@ class _Load:
         self, stream: Stream, resources: contextlib.ExitStack, strict: bool
     ) -> tuple[list[str], _ShareChecksums]:
         """Changes nothing. Returns what the other ranks need to know."""
-        crew, optimizer, allocate = self._crew, self._optimizer, self._allocate
+        coordinator, optimizer, allocate = self._coordinator, self._optimizer, self._allocate
         with _refusing(self._folder):
             saved, self._readers = self._open(stream, resources)
             self._model_load = ModelLoad(self._model, saved, self._readers["model"], strict)
@@ -95,15 +97,15 @@ class _Load:
                     saved["device"] == "cpu",
                 )
             savers = _savers(saved)
-            own = savers[crew.rank if crew.rank < len(savers) else 0]
+            own = savers[coordinator.rank if coordinator.rank < len(savers) else 0]
             self.extra, rng = self._readers["extra"].values(
                 [(own["extra"], allocate), (own["rng"], allocate)]
             )
             generators.check(rng)
             # A rank that is new keeps its generators, or it would repeat rank 0's dropout.
-            self._rng = rng if crew.rank < len(savers) else None
+            self._rng = rng if coordinator.rank < len(savers) else None
             self._saver_count = len(savers)
-            shared = [part for part in self._readers if part != "extra" and crew.size > 1]
+            shared = [part for part in self._readers if part != "extra" and coordinator.size > 1]
             return [*manifest.file_names(saved), *shared], {
                 part: self._readers[part].verify_some() for part in shared
             }
@@ -118,20 +120,20 @@ class _Load:
             if optimizer_load is not None:
                 optimizer_load.prepare(self._allocate)
         targets = model_load.paged_targets
-        pager.reserve({tensor._handle.block for tensor in targets if tensor._handle.pager is pager})
+        pager.reserve({block_of(tensor) for tensor in targets if pager_of(tensor) is pager})
         with all_or_refused(self._model, self._optimizer and innermost(self._optimizer), targets):
             for tensor in targets:
-                tensor._handle.abandon_pending()
+                handle_of(tensor).abandon_pending()
             model_load.apply()
             if optimizer_load is not None:
                 optimizer_load.apply(self._allocate)
             if self._rng is not None:
                 generators.restore(self._rng, pager.device)
-        if self._saver_count != self._crew.size and self._crew.rank == 0:
+        if self._saver_count != self._coordinator.size and self._coordinator.rank == 0:
             logger.warning(
                 "The checkpoint was saved by %d ranks and is loaded by %d. Ranks that were there get their own "
                 "`extra` and random state; any others get rank 0's `extra`, and keep their random state.",
-                *(self._saver_count, self._crew.size),
+                *(self._saver_count, self._coordinator.size),
             )
 
     def _open(
@@ -157,7 +159,7 @@ class _Load:
                         resources.enter_context(contextlib.closing(TensorFile(folder, record, stream)))
                         for record in records
                     ]
-                    readers[part] = Reader(folder, files, stream, self._crew)
+                    readers[part] = Reader(folder, files, stream, self._coordinator)
             except FileNotFoundError:
                 stale, saved = saved, manifest.read(folder)  # another process may have just saved
                 if saved["files"] == stale["files"]:
@@ -167,7 +169,7 @@ class _Load:
 
     def _ranks_by_part(self, saver_count: int) -> dict[str, Sequence[int]]:
         """Whose files this rank reads."""
-        everyone, rank = range(saver_count), self._crew.rank
+        everyone, rank = range(saver_count), self._coordinator.rank
         parts: dict[str, Sequence[int]] = {"model": everyone, "extra": [rank if rank < saver_count else 0]}
         return parts if self._optimizer is None else {**parts, "optimizer": everyone}
 

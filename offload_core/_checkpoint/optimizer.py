@@ -14,7 +14,7 @@ from offload_core._errors import CheckpointError, ConfigError
 from offload_core._optim.adamw import AdamW
 from offload_core._paging.block import Kind
 from offload_core._tensor.layout import CPU
-from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
+from offload_core._tensor.paged import PagedTensor, handle_of, meta_like, new_paged
 from offload_core._tensor.sharing import split_of
 
 _OUR_ADAMW = "offload_core.AdamW"
@@ -176,9 +176,11 @@ class OptimizerLoad:
             like = meta_like(parameter) if isinstance(parameter, PagedTensor) else parameter
             layout = torch.empty_like(like, dtype=layout.dtype, device="meta")
         if isinstance(parameter, PagedTensor) and layout.numel() and (is_weight_sized or reference.paged):
-            handle = parameter._handle
-            lineage = (key, handle.block.key)
-            return new_paged(handle.pager, layout, parameter.device, kind=Kind.OPTIMIZER, lineage=lineage)
+            handle = handle_of(parameter)
+            stable_key = (key, handle.block.key)
+            return new_paged(
+                handle.pager, layout, parameter.device, kind=Kind.OPTIMIZER, stable_key=stable_key
+            )
         # A run on the host leaves no trace of what the optimizer would keep there beside a device.
         on_host = stays_on_host if self._was_on_host else reference.on_host
         return torch.empty_like(layout, device=CPU if on_host and not is_weight_sized else parameter.device)

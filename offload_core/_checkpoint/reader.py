@@ -8,22 +8,24 @@ from typing import Any
 import torch
 import xxhash
 
-from offload_core._checkpoint.crew import Crew, is_partitioned
+from offload_core._checkpoint.coordinator import Coordinator, is_partitioned
 from offload_core._checkpoint.header import Entry
 from offload_core._checkpoint.stream import Observer, Stream
 from offload_core._checkpoint.tensor_file import TensorFile
 from offload_core._checkpoint.values import TensorReference, decode
 from offload_core._errors import OffloadError
 from offload_core._tensor.layout import CPU, flattened
-from offload_core._tensor.paged import PagedTensor, meta_like, new_paged
+from offload_core._tensor.paged import PagedTensor, block_of, meta_like, new_paged, pager_of
 
 # Makes the empty tensor that a saved one is read into, given that one's layout.
 Allocator = Callable[[TensorReference, torch.Tensor], torch.Tensor]
 
 
 class Reader:
-    def __init__(self, folder: Path, files: Sequence[TensorFile], stream: Stream, crew: Crew) -> None:
-        self.folder, self._stream, self._crew = folder, stream, crew
+    def __init__(
+        self, folder: Path, files: Sequence[TensorFile], stream: Stream, coordinator: Coordinator
+    ) -> None:
+        self.folder, self._stream, self._coordinator = folder, stream, coordinator
         self._files = {name: file for file in files for name in file.entries}
         self.checksums = {name: file.checksums[name] for name, file in self._files.items()}
         # For tensors that the ranks have verified between them: the checksum of each rank's share.
@@ -38,13 +40,15 @@ class Reader:
 
     def verify_some(self) -> dict[str, list[str]]:
         """Verify this rank's lot of the tensors, and return their `share_checksums`."""
-        ranks = self._crew.deal({name: self.layout(name).nbytes for name in self._files})
-        layouts = {name: self.layout(name) for name, rank in ranks.items() if rank == self._crew.rank}
-        hashes = {name: [xxhash.xxh3_64() for _ in range(self._crew.size)] for name in layouts}
+        ranks = self._coordinator.assign({name: self.layout(name).nbytes for name in self._files})
+        layouts = {name: self.layout(name) for name, rank in ranks.items() if rank == self._coordinator.rank}
+        hashes = {name: [xxhash.xxh3_64() for _ in range(self._coordinator.size)] for name in layouts}
 
         def observe(name: str, start: int, data: memoryview) -> None:
             itemsize = layouts[name].itemsize
-            for state, share in zip(hashes[name], self._crew.shares(layouts[name].numel()), strict=True):
+            for state, share in zip(
+                hashes[name], self._coordinator.shares(layouts[name].numel()), strict=True
+            ):
                 low, high = (max(index * itemsize - start, 0) for index in (share.start, share.stop))
                 state.update(data[low:high])
 
@@ -55,13 +59,13 @@ class Reader:
         partitioned = {name: target for name, target in targets.items() if is_partitioned(target)}
         self._read_whole({name: target for name, target in targets.items() if name not in partitioned})
         if partitioned:
-            with self._crew.overwriting(list(partitioned.values())) as shares:
+            with self._coordinator.overwriting(list(partitioned.values())) as shares:
                 for (name, target), share in zip(partitioned.items(), shares, strict=True):
                     self._read_share(name, target, share)
 
     def is_unchanged_original(self, tensor: torch.Tensor, checksum: str) -> bool:
         """A frozen weight that is still read in place from a pretrained model need not move to the swap space."""
-        if not isinstance(tensor, PagedTensor) or tensor._handle.block.origin is None:
+        if not isinstance(tensor, PagedTensor) or block_of(tensor).origin is None:
             return False
         try:
             return self._stream.checksum(tensor) == checksum
@@ -98,10 +102,10 @@ class Reader:
 
     def _read_share(self, name: str, target: torch.Tensor, values: torch.Tensor) -> None:
         assert isinstance(target, PagedTensor)
-        file, rank = self._files[name], self._crew.rank
-        share = self._crew.shares(target.numel())[rank]
+        file, rank = self._files[name], self._coordinator.rank
+        share = self._coordinator.shares(target.numel())[rank]
         if not target.is_contiguous():  # a share goes by memory order, and the file by rows
-            whole = new_paged(target._handle.pager, meta_like(target), CPU)
+            whole = new_paged(pager_of(target), meta_like(target), CPU)
             self._read_whole({name: whole})
             values.copy_(flattened(whole)[share])
             return

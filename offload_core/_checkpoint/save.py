@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from accelerators import Accelerator
 from aio_kernels import File
 from offload_core._checkpoint import generators, half_loaded, manifest
-from offload_core._checkpoint.crew import Crew, is_partitioned
+from offload_core._checkpoint.coordinator import Coordinator, is_partitioned
 from offload_core._checkpoint.folder import Transaction, replacing
 from offload_core._checkpoint.header import lay_out
 from offload_core._checkpoint.model import encode_model, unwrapped
@@ -33,7 +33,7 @@ _Tensors = dict[str, torch.Tensor]
 def save(
     pager: Pager,
     accelerator: Accelerator,
-    crew: Crew,
+    coordinator: Coordinator,
     folder: Path,
     model: nn.Module,
     optimizer: Optimizer | None,
@@ -48,7 +48,7 @@ def save(
         tensors.update({part: encoder.tensors for part, encoder in encoders.items()})
         return _digest(tensors), {"extra": content["extra"], "rng": content["rng"]}
 
-    (digest, _), *others = crew.each("save a checkpoint", describe)
+    (digest, _), *others = coordinator.run_on_all("save a checkpoint", describe)
     if any(theirs != digest for theirs, _ in others):
         raise CheckpointError(
             "The ranks have passed different models or optimizers to save_checkpoint(). Pass the same on all."
@@ -62,7 +62,7 @@ def save(
             torch.no_grad(),
             contextlib.closing(Stream(accelerator, pager.settings)) as stream,
         ):
-            _write(crew, folder, content, _own_lot(crew, tensors), stream)
+            _write(coordinator, folder, content, _own_lot(coordinator, tensors), stream)
     except OSError as error:
         nbytes = sum(tensor.nbytes for part in tensors.values() for tensor in part.values())
         raise CheckpointError(_explain(error, folder, nbytes)) from error
@@ -107,28 +107,30 @@ def _digest(tensors: dict[str, _Tensors]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(described).encode())
 
 
-def _own_lot(crew: Crew, tensors: dict[str, _Tensors]) -> dict[str, _Tensors]:
+def _own_lot(coordinator: Coordinator, tensors: dict[str, _Tensors]) -> dict[str, _Tensors]:
     """Each partitioned tensor is written whole by some rank. Of what every rank has, rank 0's is saved."""
     lot = {"extra": tensors["extra"]}
     for part, named in tensors.items():
         if part != "extra":
             sizes = {name: tensor.nbytes for name, tensor in named.items() if is_partitioned(tensor)}
-            ranks = crew.deal(sizes, sum(t.nbytes for name, t in named.items() if name not in sizes))
-            lot[part] = {name: tensor for name, tensor in named.items() if ranks.get(name, 0) == crew.rank}
+            ranks = coordinator.assign(sizes, sum(t.nbytes for name, t in named.items() if name not in sizes))
+            lot[part] = {
+                name: tensor for name, tensor in named.items() if ranks.get(name, 0) == coordinator.rank
+            }
     return {part: lot[part] for part in tensors}
 
 
 def _write(
-    crew: Crew, folder: Path, content: dict[str, Any], lot: dict[str, _Tensors], stream: Stream
+    coordinator: Coordinator, folder: Path, content: dict[str, Any], lot: dict[str, _Tensors], stream: Stream
 ) -> None:
     with contextlib.ExitStack() as stack:
         transactions: list[Transaction] = []  # rank 0 alone makes, names and deletes files
 
         def create_files() -> dict[str, str]:
-            if crew.rank != 0:
+            if coordinator.rank != 0:
                 return {}
             transactions.append(stack.enter_context(replacing(folder)))
-            keys = [manifest.file_key(part, rank) for rank in range(crew.size) for part in lot]
+            keys = [manifest.file_key(part, rank) for rank in range(coordinator.size) for part in lot]
             return {key: transactions[0].create(key, "safetensors").name for key in keys}
 
         def commit() -> None:
@@ -136,11 +138,13 @@ def _write(
                 transaction.commit(manifest.serialize({"files": records, **content}))
             stack.close()
 
-        names = crew.each("prepare the folder for a checkpoint", create_files)[0]
-        own = {manifest.file_key(part, crew.rank): named for part, named in lot.items()}
-        filled = crew.each("write its checkpoint files", lambda: _fill(folder, names, own, stream))
+        names = coordinator.run_on_all("prepare the folder for a checkpoint", create_files)[0]
+        own = {manifest.file_key(part, coordinator.rank): named for part, named in lot.items()}
+        filled = coordinator.run_on_all(
+            "write its checkpoint files", lambda: _fill(folder, names, own, stream)
+        )
         records = {key: record for each in filled for key, record in each.items()}
-        crew.each("commit a checkpoint", commit)
+        coordinator.run_on_all("commit a checkpoint", commit)
 
 
 def _fill(

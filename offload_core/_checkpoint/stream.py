@@ -17,7 +17,7 @@ from offload_core._checkpoint.unfinished import read_up_to_date
 from offload_core._paging.settings import Settings
 from offload_core._sizes import KIB, MIB, round_up
 from offload_core._tensor.layout import first_byte
-from offload_core._tensor.paged import PagedTensor, is_whole_block
+from offload_core._tensor.paged import PagedTensor, block_of, is_whole_block
 
 _BUFFERS = 3
 _BATCHES_PER_BUDGET = 32
@@ -136,7 +136,7 @@ class Stream:
         tensor, step = entry.tensor.detach(), self._batch_bytes
         if isinstance(tensor, PagedTensor):
             # Whole pages: writing part of one means reading the rest.
-            step = step - step % tensor._handle.block.page_bytes or step
+            step = step - step % block_of(tensor).page_bytes or step
         for start in range(0, tensor.nbytes, step):
             yield _Piece(name, tensor, start, min(start + step, tensor.nbytes), entry.offset + start)
 

@@ -3,7 +3,7 @@
 import torch
 
 from offload_core._tensor.deferred import Deferred
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, handle_of
 
 
 def read_up_to_date(tensor: PagedTensor, start: int, memory: torch.Tensor) -> None:
@@ -11,7 +11,7 @@ def read_up_to_date(tensor: PagedTensor, start: int, memory: torch.Tensor) -> No
 
     An update that was put off has nowhere to leave its results. It runs here on copies, and stays pending.
     """
-    handle = tensor._handle
+    handle = handle_of(tensor)
     if handle.block.remote is not None:  # other ranks are served meanwhile, which takes the lock
         handle.bring_up_to_date()
         handle.pager.read(handle.block, [(start, memory)])

@@ -27,18 +27,18 @@ class PlacedElsewhere(Exception):
     """The library has chosen another device than the engine's. The argument is its `device_map`."""
 
 
-request: ContextVar[Request | None] = ContextVar("request", default=None)
+current_request: ContextVar[Request | None] = ContextVar("request", default=None)
 # `offload run` takes the loads that no engine has asked for. It gets the function and its arguments.
 otherwise: Callable[[Function, tuple[Any, ...], dict[str, Any]], Any] | None = None
 
 
 @contextlib.contextmanager
-def requesting(wish: Request | None) -> Iterator[None]:
-    token = request.set(wish)
+def requesting(request: Request | None) -> Iterator[None]:
+    token = current_request.set(request)
     try:
         yield
     finally:
-        request.reset(token)
+        current_request.reset(token)
 
 
 @contextlib.contextmanager
@@ -60,13 +60,13 @@ def when_requested(
 
     def wrap(from_pretrained: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if (wish := request.get()) is None:
+            if (request := current_request.get()) is None:
                 return from_pretrained(*args, **kwargs)
-            return load(wish, functools.partial(from_pretrained, *args), kwargs)
+            return load(request, functools.partial(from_pretrained, *args), kwargs)
 
         @functools.wraps(from_pretrained)
         def hook(*args: Any, **kwargs: Any) -> Any:
-            if otherwise is None or request.get() is not None:
+            if otherwise is None or current_request.get() is not None:
                 return call(*args, **kwargs)
             return otherwise(call, args, kwargs)
 

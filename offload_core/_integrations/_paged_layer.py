@@ -22,10 +22,10 @@ from offload_core._tensor.passes import untraced
 NAMES = ("keys", "values")
 
 
-def page_layer(layer: Any, pager: Pager, lineage: Hashable, *, grows: bool) -> None:
+def page_layer(layer: Any, pager: Pager, stable_key: Hashable, *, grows: bool) -> None:
     """In place. One that does not grow is read by attention as it is, so it keeps its layout."""
     with interrupts_held:
-        layer._paging = _Paging(pager, lineage, grows)
+        layer._paging = _Paging(pager, stable_key, grows)
         layer.__class__ = _paged_class(layer.__class__)
     for name in NAMES:
         layer._paging.store(layer, name)
@@ -34,10 +34,10 @@ def page_layer(layer: Any, pager: Pager, lineage: Hashable, *, grows: bool) -> N
 class _Paging:
     """Whatever fails, the layer's attributes have the right values, plain or paged."""
 
-    def __init__(self, pager: Pager, lineage: Hashable, grows: bool) -> None:
+    def __init__(self, pager: Pager, stable_key: Hashable, grows: bool) -> None:
         self.pager, self.grows = pager, grows
         self.buffers: dict[str, TokenBuffer] = {}
-        self._lineage = lineage
+        self._lineage = stable_key
 
     def load(self, layer: Any, name: str) -> TokenBuffer | None:
         """Make the attribute plain. Returns the buffer that has the same tokens, if that may be changed."""
@@ -55,7 +55,7 @@ class _Paging:
         return buffer
 
     def store(self, layer: Any, name: str) -> None:
-        states, lineage = getattr(layer, name), (self._lineage, name)
+        states, stable_key = getattr(layer, name), (self._lineage, name)
         if states is None or not is_ordinary(states):
             return
         if states.dim() != 4 or not states.numel() or states.device != self.pager.device:
@@ -66,9 +66,9 @@ class _Paging:
             if torch.is_grad_enabled():
                 setattr(layer, name, _PagedCopy.apply(states, self.pager))  # type: ignore[no-untyped-call]
         elif self.grows:
-            self.show(layer, name, TokenBuffer(self.pager, states, lineage))
+            self.show(layer, name, TokenBuffer(self.pager, states, stable_key))
         else:
-            setattr(layer, name, paged_copy(self.pager, states, states.device, lineage=lineage))
+            setattr(layer, name, paged_copy(self.pager, states, states.device, stable_key=stable_key))
 
     def show(self, layer: Any, name: str, buffer: TokenBuffer) -> None:
         self.buffers[name] = buffer

@@ -18,7 +18,7 @@ from offload_core._loading.optimizer import restoring
 from offload_core._loading.pickled import open_pickled
 from offload_core._loading.weights import open_weights
 from offload_core._paging.pager import Pager
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, handle_of
 
 _pager: ContextVar[Pager | None] = ContextVar("pager", default=None)
 
@@ -77,7 +77,7 @@ def _finding_ties_without_addresses(load_model: Function) -> Function:
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
-    return tensor._handle if isinstance(tensor, PagedTensor) else tensor.untyped_storage().data_ptr()
+    return handle_of(tensor) if isinstance(tensor, PagedTensor) else tensor.untyped_storage().data_ptr()
 
 
 def _patch(module_name: str, name: str, wrap: Any) -> ModulePatch:

@@ -11,11 +11,11 @@ import torch
 
 from offload_core._interrupts import interrupts_held
 from offload_core._paging.block import Access, Kind, Span
-from offload_core._paging.handle import Handle, Pending
+from offload_core._paging.handle import Handle, Pending, new_block
 from offload_core._paging.pager import Pager
 from offload_core._sizes import KIB
 from offload_core._tensor.layout import flat_bytes
-from offload_core._tensor.paged import PagedTensor, wrap
+from offload_core._tensor.paged import PagedTensor, handle_of, wrap
 from offload_core._tensor.passes import note_use
 from offload_core._tensor.tiles import tile_bytes_in
 
@@ -76,7 +76,7 @@ class _Unwritten(Pending):
 class TokenBuffer:
     """Only a buffer that is `unshared` may be changed, since its views must keep their values."""
 
-    def __init__(self, pager: Pager, states: torch.Tensor, lineage: Hashable) -> None:
+    def __init__(self, pager: Pager, states: torch.Tensor, stable_key: Hashable) -> None:
         tokens = _by_token(states)
         capacity = len(tokens) + max(len(tokens) // _SPARE_SHARE, _LEAST_SPARE_TOKENS)
         self._layout = torch.empty(capacity, *tokens.shape[1:], dtype=tokens.dtype, device="meta")
@@ -84,8 +84,8 @@ class TokenBuffer:
         # As a stack of matrices, each of which gets pages of its own.
         parts = min(max(self._layout.nbytes // _LEAST_PART_BYTES, 1), _PARTS)
         shape = (parts, -(-capacity // parts), tokens[0].numel())
-        self._handle = pager.new_block(
-            self._layout.nbytes, shape, tokens.itemsize, kind=Kind.OTHER, lineage=lineage
+        self._handle = new_block(
+            pager, self._layout.nbytes, shape, tokens.itemsize, kind=Kind.OTHER, stable_key=stable_key
         )
         self._unwritten = _Unwritten(tokens)
         self._unwritten.resolve(self._handle)
@@ -94,7 +94,7 @@ class TokenBuffer:
     @property
     def is_unshared(self) -> bool:
         """Each view holds the handle, however it was derived."""
-        return sys.getrefcount(self._handle) == self._own_references and not self._handle.block.is_lent
+        return sys.getrefcount(self._handle) == self._own_references and not self._handle.block.is_aliased
 
     def view(self, tokens: range | None = None) -> PagedTensor:
         if tokens is None:
@@ -103,7 +103,7 @@ class TokenBuffer:
 
     def tokens_of(self, states: torch.Tensor) -> range | None:
         """Which tokens `states` shows, if it is the view or a slice of its tokens."""
-        if not isinstance(states, PagedTensor) or states._handle is not self._handle:
+        if not isinstance(states, PagedTensor) or handle_of(states) is not self._handle:
             return None
         state, whole = self._unwritten, self._layout.movedim(0, 2)
         first, rest = divmod(int(states.storage_offset()), whole.stride(2))

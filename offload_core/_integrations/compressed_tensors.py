@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from offload_core._integrations._loads import request
+from offload_core._integrations._loads import current_request
 from offload_core._integrations._patching import Function, ModulePatch, wrapped_if_there
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.unpacked import unpacked
@@ -49,7 +49,7 @@ def _on_every_rank(share_out: Function) -> Function:
 
     @functools.wraps(share_out)
     def hook(modules: list[torch.nn.Module], convert: Function, *args: Any, **kwargs: Any) -> None:
-        if request.get() is None and not any(map(_is_paged, modules)):
+        if current_request.get() is None and not any(map(_is_paged, modules)):
             share_out(modules, convert, *args, **kwargs)
             return
         for module in modules:

@@ -11,7 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from offload_core._construction import loading_weights
-from offload_core._integrations._loads import Request, refusing_version, request, requesting, when_requested
+from offload_core._integrations._loads import (
+    Request,
+    current_request,
+    refusing_version,
+    requesting,
+    when_requested,
+)
 from offload_core._integrations._patching import Function, ModulePatch, wrapped
 from offload_core._loading import QuantizedError, names_device
 from offload_core._loading.weights import open_weights
@@ -47,15 +53,15 @@ def _is_understood(module: ModuleType) -> bool:
     )
 
 
-def _load(wish: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> Any:
+def _load(request: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> Any:
     # With a device map, diffusers would reserve the whole model's size on the device.
-    no_map = {"device_map": None} if names_device(kwargs.get("device_map"), wish.pager.device) else {}
+    no_map = {"device_map": None} if names_device(kwargs.get("device_map"), request.pager.device) else {}
     # accelerate replaces each new parameter with a meta one of the same class, which a paged one cannot be.
     with loading_weights(pages_at_birth=False):
         try:
             return from_pretrained(**kwargs | no_map)
         except QuantizedError:
-            if wish.refuses_quantized:
+            if request.refuses_quantized:
                 raise
         with requesting(None):
             return from_pretrained(**kwargs)
@@ -64,8 +70,8 @@ def _load(wish: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> A
 def _reading_into_pages(read: Function) -> Function:
     @functools.wraps(read)
     def hook(file: Any, *args: Any, **kwargs: Any) -> Any:
-        wish = request.get()
-        return read(file, *args, **kwargs) if wish is None else open_weights(wish.pager, Path(file))
+        request = current_request.get()
+        return read(file, *args, **kwargs) if request is None else open_weights(request.pager, Path(file))
 
     return hook
 
@@ -77,15 +83,15 @@ def _opening_shards(read: Function) -> Function:
     @functools.wraps(read)
     def hook(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        given, wish = call.arguments, request.get()
-        if wish is None or given.get("tp_shard_specs"):
+        given, request = call.arguments, current_request.get()
+        if request is None or given.get("tp_shard_specs"):
             return read(*args, **kwargs)
         if given["state_dict"] is None:
             given["resolved_model_file"] = [
-                open_weights(wish.pager, Path(f)) for f in given["resolved_model_file"]
+                open_weights(request.pager, Path(f)) for f in given["resolved_model_file"]
             ]
         if (quantizer := given.get("hf_quantizer")) is not None:
-            given["hf_quantizer"] = _PagingQuantizer(quantizer, wish.pager)
+            given["hf_quantizer"] = _PagingQuantizer(quantizer, request.pager)
         return read(*call.args, **call.kwargs)
 
     return hook
@@ -111,13 +117,17 @@ class _PagingQuantizer:
 def _checking_the_format(get_quantizer: Function) -> Function:
     @functools.wraps(get_quantizer)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        quantizer, wish = get_quantizer(*args, **kwargs), request.get()
+        quantizer, request = get_quantizer(*args, **kwargs), current_request.get()
         method = quantizer.quantization_config.quant_method.value
         # diffusers loads the weights of bitsandbytes onto a GPU, wherever the engine is.
-        if wish is None or method == "torchao" or (method == "bitsandbytes" and wish.pager.device != CPU):
+        if (
+            request is None
+            or method == "torchao"
+            or (method == "bitsandbytes" and request.pager.device != CPU)
+        ):
             return quantizer
         raise QuantizedError(
-            f"A diffusers model that is quantized with {method} cannot be streamed to {wish.pager.device}. "
+            f"A diffusers model that is quantized with {method} cannot be streamed to {request.pager.device}. "
             "Use the model that it was made from, torchao, or bitsandbytes on a GPU."
         )
 

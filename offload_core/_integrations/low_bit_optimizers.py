@@ -14,7 +14,7 @@ from offload_core._integrations._patching import Function, ModulePatch, wrapped,
 from offload_core._paging.block import Kind
 from offload_core._sizes import MIB
 from offload_core._tensor.call import budget_of
-from offload_core._tensor.paged import PagedTensor, plain_copy
+from offload_core._tensor.paged import PagedTensor, pager_of, plain_copy
 from offload_core._tensor.subclasses import page_in_place
 from offload_core._tensor.weights import inner_tensors, is_wrapper, rewrap
 
@@ -36,7 +36,7 @@ def _tiles(weight: PagedTensor, length: int, block: int) -> Iterator[slice]:
 def _page_state(weight: PagedTensor, *state: torch.Tensor | None) -> None:
     for tensor in state:
         if tensor is not None:
-            page_in_place(weight._handle.pager, tensor, Kind.OPTIMIZER)
+            page_in_place(pager_of(weight), tensor, Kind.OPTIMIZER)
 
 
 @contextlib.contextmanager

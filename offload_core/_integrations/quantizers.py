@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from offload_core._integrations._loads import PlacedElsewhere, request
+from offload_core._integrations._loads import PlacedElsewhere, current_request
 from offload_core._integrations._patching import Function, ModulePatch, wrapped, wrapped_if_there
 from offload_core._loading import check_quantization, is_streamed, names_device
-from offload_core._tensor.paged import PagedTensor, meta_like, new_paged, plain_copy
+from offload_core._tensor.paged import PagedTensor, meta_like, new_paged, pager_of, plain_copy
 from offload_core._tensor.subclasses import page_in_place
 from offload_core._tensor.weights import layer_state
 
@@ -39,22 +39,22 @@ def _on_the_engines_device(get_quantizer: Function) -> Function:
 
     @functools.wraps(get_quantizer)
     def hook(*args: Any, **kwargs: Any) -> Any:
-        given, wish = signature.bind(*args, **kwargs).arguments, request.get()
-        if wish is None:
+        given, request = signature.bind(*args, **kwargs).arguments, current_request.get()
+        if request is None:
             return get_quantizer(*args, **kwargs)
         config = given["config"]
         settings = quantization_of(config) or given["quantization_config"]
-        if settings is not None and wish.refuses_quantized:
+        if settings is not None and request.refuses_quantized:
             check_quantization(config.name_or_path or "This model", settings)
         quantizer, config, device_map = get_quantizer(*args, **kwargs)
         if settings is not None and is_streamed(settings) and given["device_map"] is None:
             if (
-                wish.is_unplaced
+                request.is_unplaced
                 and device_map is not None
-                and not names_device(device_map, wish.pager.device)
+                and not names_device(device_map, request.pager.device)
             ):
                 raise PlacedElsewhere(device_map)
-            device_map = {"": wish.pager.device}
+            device_map = {"": request.pager.device}
         return quantizer, config, device_map
 
     return hook
@@ -70,7 +70,7 @@ def _reserving_nothing(warm_up: Function) -> Function:
 
     @functools.wraps(warm_up)
     def hook(*args: Any, **kwargs: Any) -> None:
-        if request.get() is None:
+        if current_request.get() is None:
             warm_up(*args, **kwargs)
 
     return hook
@@ -82,10 +82,14 @@ def _paging_the_layer(convert: Function) -> Function:
     @functools.wraps(convert)
     def hook(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         results = convert(self, name, *args, **kwargs)
-        if not results and (wish := request.get()) is not None and kwargs.get("hf_quantizer") is not None:
+        if (
+            not results
+            and (request := current_request.get()) is not None
+            and kwargs.get("hf_quantizer") is not None
+        ):
             layer = kwargs["model"].get_submodule(name.rpartition(".")[0])
             for _, tensor in (*layer.named_parameters(recurse=False), *layer_state(layer)):
-                page_in_place(wish.pager, tensor)
+                page_in_place(request.pager, tensor)
         return results
 
     return hook
@@ -105,7 +109,7 @@ def _expert_by_expert(dequantize: Function) -> Function:
             )
             if stack is None:
                 layout = torch.empty(len(blocks), *expert.shape, dtype=expert.dtype, device="meta")
-                stack = new_paged(blocks._handle.pager, layout, blocks.device)
+                stack = new_paged(pager_of(blocks), layout, blocks.device)
             stack[index] = expert
         return stack
 

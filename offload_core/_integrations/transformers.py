@@ -16,11 +16,11 @@ from typing import Any
 from offload_core._construction import loading_weights
 from offload_core._errors import LoadError
 from offload_core._integrations import quantizers
-from offload_core._integrations._loads import Request, refusing_version, request, when_requested
+from offload_core._integrations._loads import Request, current_request, refusing_version, when_requested
 from offload_core._integrations._patching import Function, ModulePatch, wrapped
 from offload_core._loading import is_streamed, names_device
 from offload_core._loading.weights import open_weights
-from offload_core._tensor.paged import PagedTensor, wrap
+from offload_core._tensor.paged import PagedTensor, handle_of, wrap
 
 _READER_PARAMETERS = {"state_dict", "checkpoint_files", "load_config"}
 # On any other, the `kernels` library raises when the model is put in training mode.
@@ -55,11 +55,11 @@ def _is_understood(module: ModuleType) -> bool:
     )
 
 
-def _load(wish: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> Any:
+def _load(request: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> Any:
     # With a device map, transformers would reserve the whole model's size on the device.
-    if names_device(kwargs.get("device_map"), wish.pager.device):
+    if names_device(kwargs.get("device_map"), request.pager.device):
         del kwargs["device_map"]
-    if (wish.may_move_to or wish.pager.device).type not in _HUB_KERNEL_DEVICES and kwargs.get(
+    if (request.may_move_to or request.pager.device).type not in _HUB_KERNEL_DEVICES and kwargs.get(
         "use_kernels"
     ) is None:
         kwargs["use_kernels"] = False
@@ -73,19 +73,19 @@ def _reading_into_pages(read: Function) -> Function:
     @functools.wraps(read)
     def hook(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
-        given, wish = call.arguments, request.get()
+        given, request = call.arguments, current_request.get()
         config, quantizer = given["load_config"], given["load_config"].hf_quantizer
         is_known = quantizer is None or is_streamed(quantizer.quantization_config)
-        if wish is not None and given["state_dict"] is None and is_known:
+        if request is not None and given["state_dict"] is None and is_known:
             _refuse_shards_outside_the_folder(config)
             # Moving them to the device would copy them, where they can stay in their files.
-            device = wish.pager.device if config.device_map == {"": wish.pager.device} else None
+            device = request.pager.device if config.device_map == {"": request.pager.device} else None
             given["state_dict"] = {
-                name: wrap(tensor._handle, tensor, device)
+                name: wrap(handle_of(tensor), tensor, device)
                 if device and isinstance(tensor, PagedTensor)
                 else tensor
                 for file in given["checkpoint_files"]
-                for name, tensor in open_weights(wish.pager, Path(file)).items()
+                for name, tensor in open_weights(request.pager, Path(file)).items()
             }
         return read(*call.args, **call.kwargs)
 

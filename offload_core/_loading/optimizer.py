@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from offload_core._checkpoint.optimizer import innermost
 from offload_core._loading.pickled import replace_tensors
-from offload_core._tensor.paged import PagedTensor, plain_copy, wrap
+from offload_core._tensor.paged import PagedTensor, block_of, handle_of, pager_of, plain_copy, wrap
 from offload_core._tensor.sharing import split_of
 
 
@@ -35,8 +35,8 @@ def _place_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 def _beside(weight: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if not isinstance(value, PagedTensor):
         return value
-    if isinstance(weight, PagedTensor) and weight._handle.pager is value._handle.pager:
-        return wrap(value._handle, value, weight.device)
+    if isinstance(weight, PagedTensor) and pager_of(weight) is pager_of(value):
+        return wrap(handle_of(value), value, weight.device)
     return plain_copy(value, weight.device)
 
 
@@ -52,6 +52,6 @@ def _copy_state(optimizer: Optimizer) -> None:
 
 def _apart_from_file(value: torch.Tensor) -> torch.Tensor:
     """The next save may overwrite the file."""
-    if isinstance(value, PagedTensor) and value._handle.block.origin is not None:
+    if isinstance(value, PagedTensor) and block_of(value).origin is not None:
         return value.clone()
     return value

@@ -25,7 +25,7 @@ from offload_core._optim.update import (
 from offload_core._paging.block import Block
 from offload_core._paging.pager import Pager
 from offload_core._sizes import round_up
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, pager_of
 from offload_core._tensor.passes import untraced
 from offload_core._tensor.sharing import split_of
 
@@ -180,8 +180,8 @@ class AdamW(torch.optim.Optimizer):
                         if weight.grad is None and self._early is None
                         else 0
                     )
-                    blocks[weight._handle.pager].add(own_handle(weight, weight).block)
-                    coming[weight._handle.pager] += [gradient_bytes, *[state_bytes] * len(missing)]
+                    blocks[pager_of(weight)].add(own_handle(weight, weight).block)
+                    coming[pager_of(weight)] += [gradient_bytes, *[state_bytes] * len(missing)]
         for pager, sizes in coming.items():
             pager.reserve(blocks[pager], sizes)
 

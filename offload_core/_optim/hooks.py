@@ -12,9 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from offload_core._errors import OffloadError
 from offload_core._paging.block import Kind
-from offload_core._paging.order import Pass
 from offload_core._paging.pager import Pager
-from offload_core._tensor.paged import PagedTensor, adopt, is_ordinary
+from offload_core._paging.trace import Pass
+from offload_core._tensor.paged import PagedTensor, adopt, block_of, is_ordinary, pager_of
 from offload_core._tensor.passes import untraced
 from offload_core._torch_private import write_count
 
@@ -58,7 +58,7 @@ def watch_optimizers(pager: Pager, check: Callable[[], None] | None) -> Callable
 def _paged_parameters(pager: Pager, optimizer: torch.optim.Optimizer) -> Iterator[PagedTensor]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if isinstance(parameter, PagedTensor) and parameter._handle.pager is pager:
+            if isinstance(parameter, PagedTensor) and pager_of(parameter) is pager:
                 yield parameter
 
 
@@ -126,8 +126,8 @@ def _claim_state(pager: Pager, optimizer: torch.optim.Optimizer) -> None:
         for name in list(state):
             value = state[name]
             if isinstance(value, PagedTensor):
-                if value._handle.block.kind is Kind.OTHER:
-                    value._handle.block.kind = Kind.OPTIMIZER
+                if block_of(value).kind is Kind.OTHER:
+                    block_of(value).kind = Kind.OPTIMIZER
             elif _is_weight_sized(value, parameter):
                 state[name] = adopt(pager, value, Kind.OPTIMIZER)
 

@@ -13,7 +13,7 @@ from offload_core._interrupts import interrupts_held
 from offload_core._optim.kernel import Hyperparameters
 from offload_core._optim.update import Update, commit, own_handle
 from offload_core._paging.handle import Handle, Refusal
-from offload_core._tensor.paged import PagedTensor, absent_like, is_ordinary
+from offload_core._tensor.paged import PagedTensor, absent_like, block_of, handle_of, is_ordinary
 
 _EARLY_WEIGHT = (
     "This weight, or its optimizer state, was already updated during backward(), because of "
@@ -45,11 +45,7 @@ class EarlyUpdates:
             isinstance(gradient, PagedTensor) or is_ordinary(gradient)
         ) and not gradient.requires_grad
         # Bytes that another parameter, or code outside the engine, can see must not change early.
-        if (
-            not is_usable
-            or weight.nbytes != weight._handle.block.nbytes
-            or handle.pager.is_lent(handle.block)
-        ):
+        if not is_usable or weight.nbytes != block_of(weight).nbytes or handle.pager.is_aliased(handle.block):
             return False
         settings = Hyperparameters.of(group)
         with torch.no_grad(), interrupts_held:
@@ -100,4 +96,4 @@ class EarlyUpdates:
 
 
 def _is_spent(gradient: torch.Tensor | None) -> bool:
-    return isinstance(gradient, PagedTensor) and isinstance(gradient._handle.pending, Refusal)
+    return isinstance(gradient, PagedTensor) and isinstance(handle_of(gradient).pending, Refusal)

@@ -15,7 +15,15 @@ from offload_core._sizes import MIB
 from offload_core._tensor.call import budget_of, resident
 from offload_core._tensor.deferred import Deferred, Scaling
 from offload_core._tensor.layout import have_same_layout
-from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, new_paged
+from offload_core._tensor.paged import (
+    PagedTensor,
+    block_of,
+    handle_of,
+    is_whole_block,
+    meta_like,
+    new_paged,
+    pager_of,
+)
 from offload_core._tensor.sharing import split_of
 
 STATE_NAMES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
@@ -44,9 +52,9 @@ def new_state(weight: torch.Tensor, name: str, has_masters: bool = True) -> torc
     if (split := split_of(weight)) is not None:
         return split.new_state(name, dtype)
     layout = torch.empty_like(meta_like(weight), dtype=dtype)
-    handle = weight._handle
+    handle = handle_of(weight)
     return new_paged(
-        handle.pager, layout, weight.device, kind=Kind.OPTIMIZER, lineage=(name, handle.block.key)
+        handle.pager, layout, weight.device, kind=Kind.OPTIMIZER, stable_key=(name, handle.block.key)
     )
 
 
@@ -54,7 +62,7 @@ def own_handle(weight: torch.Tensor, tensor: PagedTensor) -> Handle:
     """Of the bytes that this rank updates, of a weight or its state."""
     part = tensor if (split := split_of(weight)) is None else split.own_part(tensor)
     assert isinstance(part, PagedTensor)
-    return part._handle
+    return handle_of(part)
 
 
 class Update:
@@ -74,7 +82,7 @@ class Update:
         if not have_same_layout(gradient, state["exp_avg"]):
             gradient = torch.empty_like(state["exp_avg"], dtype=gradient.dtype).copy_(gradient)
         if isinstance(weight, PagedTensor):
-            weight._handle.release_dependents()
+            handle_of(weight).release_dependents()
         self.operands = [weight, gradient, *(state[name] for name in names)]
         if split is not None:
             self.operands = [split.own_part(t, changes=t is not gradient) for t in self.operands]
@@ -85,7 +93,7 @@ class Update:
         """Finish earlier work on the operands, except a clipping factor, which is returned."""
         factor = None
         for operand in self.operands:
-            while isinstance(operand, PagedTensor) and (pending := operand._handle.pending) is not None:
+            while isinstance(operand, PagedTensor) and (pending := handle_of(operand).pending) is not None:
                 if (
                     operand is self.operands[1]
                     and isinstance(pending, Scaling)
@@ -93,7 +101,7 @@ class Update:
                 ):
                     factor = pending.factor
                     break
-                pending.resolve(operand._handle)
+                pending.resolve(handle_of(operand))
         return factor
 
     def twins(self) -> list[Handle]:
@@ -101,8 +109,8 @@ class Update:
         weight, master = self.operands[0], self.operands[-1]
         if weight.dtype == master.dtype or not have_same_layout(weight, master):
             return []
-        pair = [t._handle for t in (weight, master) if isinstance(t, PagedTensor) and is_whole_block(t)]
-        return pair if len(pair) == 2 and not any(h.pager.is_lent(h.block) for h in pair) else []
+        pair = [handle_of(t) for t in (weight, master) if isinstance(t, PagedTensor) and is_whole_block(t)]
+        return pair if len(pair) == 2 and not any(h.pager.is_aliased(h.block) for h in pair) else []
 
 
 def take_step(optimizer: torch.optim.Optimizer, updates: Iterable[Update]) -> None:
@@ -127,8 +135,8 @@ def batches(updates: Iterable[Update]) -> Iterator[list[Update]]:
     for update in updates:
         weight = update.operands[0]
         if isinstance(weight, PagedTensor):
-            pager, budget_bytes = weight._handle.pager, budget_of(weight)
-            is_shared = weight.nbytes != weight._handle.block.nbytes
+            pager, budget_bytes = pager_of(weight), budget_of(weight)
+            is_shared = weight.nbytes != block_of(weight).nbytes
             stands_alone, limit_bytes = (
                 is_shared or not is_small(weight.nbytes, budget_bytes),
                 budget_bytes // 16,

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from sortedcontainers import SortedKeyList
 
-from offload_core._paging.block import Page
 from offload_core._sizes import GIB
 
 # Slabs come on demand, because a driver touches all that it pins and a budget may go unused.
 _SLAB_BYTES = GIB
+
+
+class _Occupant(Protocol):
+    frame_bytes: int
+
+
+P = TypeVar("P", bound=_Occupant)
 
 
 class Slab:
@@ -23,7 +30,7 @@ class Slab:
         self.number = number
 
 
-class Frame:
+class Frame(Generic[P]):
     """A run of a slab, linked to its neighbours. It is free if it has no page."""
 
     __slots__ = ("after", "before", "nbytes", "offset", "page", "slab")
@@ -32,9 +39,9 @@ class Frame:
         self.slab = slab
         self.offset = offset
         self.nbytes = nbytes
-        self.page: Page | None = None
-        self.before: Frame | None = None
-        self.after: Frame | None = None
+        self.page: P | None = None
+        self.before: Frame[P] | None = None
+        self.after: Frame[P] | None = None
 
     @property
     def memory(self) -> torch.Tensor:
@@ -44,18 +51,18 @@ class Frame:
         return self.slab.memory[self.offset : self.offset + nbytes]
 
 
-class Arena:
+class Arena(Generic[P]):
     def __init__(self, capacity: int, allocate: Callable[[int], torch.Tensor]) -> None:
         self.capacity = capacity
         self.used_bytes = 0
         self.slab_bytes = 0
         self._allocate = allocate
         self._slab_numbers = itertools.count()
-        self._free = SortedKeyList[Frame, tuple[int, int, int]](
+        self._free = SortedKeyList[Frame[P], tuple[int, int, int]](
             key=lambda frame: (frame.nbytes, frame.slab.number, frame.offset)
         )
 
-    def take(self, pages: Sequence[Page]) -> list[Frame] | None:
+    def take(self, pages: Sequence[P]) -> list[Frame[P]] | None:
         """Adjacent frames for `pages`, from the smallest free run that holds them."""
         nbytes = sum(page.frame_bytes for page in pages)
         index = self._free.bisect_key_left((nbytes, 0, 0))
@@ -73,11 +80,11 @@ class Arena:
         self.used_bytes += nbytes
         return frames
 
-    def free(self, frame: Frame) -> None:
+    def free(self, frame: Frame[P]) -> None:
         """For a frame that nothing uses any more."""
         self.recycle(frame)
 
-    def recycle(self, frame: Frame) -> None:
+    def recycle(self, frame: Frame[P]) -> None:
         """For a frame that a copy may still be using. The caller keeps the host away from it until that is done."""
         frame.page = None
         self.used_bytes -= frame.nbytes
@@ -90,7 +97,7 @@ class Arena:
             _merge_with_next(frame)
         self._free.add(frame)
 
-    def slide(self, frame: Frame) -> None:
+    def slide(self, frame: Frame[P]) -> None:
         """Move a frame, with its bytes, to the start of the free run before it, which then joins the next."""
         gap, after, data = frame.before, frame.after, frame.memory.clone()
         assert gap is not None and gap.page is None
@@ -112,45 +119,23 @@ class Arena:
             self._free.remove(frame)
             self.slab_bytes -= frame.nbytes
 
-    def _new_slab(self, least_bytes: int) -> Frame | None:
+    def _new_slab(self, least_bytes: int) -> Frame[P] | None:
         room = self.capacity - self.slab_bytes
         if least_bytes > room:
             return None
         nbytes = max(least_bytes, _SLAB_BYTES)
         if room < nbytes + _SLAB_BYTES:
             nbytes = room
-        frame = Frame(Slab(self._allocate(nbytes), next(self._slab_numbers)), 0, nbytes)
+        frame = Frame[P](Slab(self._allocate(nbytes), next(self._slab_numbers)), 0, nbytes)
         self.slab_bytes += nbytes
         return frame
 
 
-def are_adjacent(pages: Sequence[Page]) -> bool:
-    """Whether all the pages have frames, side by side and in order."""
-    frame = pages[0].frame
-    for page in pages:
-        if frame is None or frame.page is not page:
-            return False
-        frame = frame.after
-    return True
-
-
-def adjacent_runs(pages: Sequence[Page]) -> list[list[Page]]:
-    """Pages of one block, which all have frames, in runs that are side by side both there and in the slab."""
-    runs = [[pages[0]]]
-    for before, page in itertools.pairwise(pages):
-        assert before.frame is not None
-        if before.frame.after is page.frame and before.stop == page.start:
-            runs[-1].append(page)
-        else:
-            runs.append([page])
-    return runs
-
-
-def _split(frame: Frame, nbytes: int) -> Frame | None:
+def _split(frame: Frame[P], nbytes: int) -> Frame[P] | None:
     """Shorten `frame` to `nbytes`, and return the rest, if any."""
     if frame.nbytes == nbytes:
         return None
-    rest = Frame(frame.slab, frame.offset + nbytes, frame.nbytes - nbytes)
+    rest = Frame[P](frame.slab, frame.offset + nbytes, frame.nbytes - nbytes)
     rest.before, rest.after = frame, frame.after
     if frame.after is not None:
         frame.after.before = rest
@@ -158,7 +143,7 @@ def _split(frame: Frame, nbytes: int) -> Frame | None:
     return rest
 
 
-def _merge_with_next(frame: Frame) -> None:
+def _merge_with_next(frame: Frame[P]) -> None:
     absorbed = frame.after
     assert absorbed is not None
     frame.nbytes += absorbed.nbytes

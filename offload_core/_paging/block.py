@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from aio_kernels import ALIGNMENT
+from offload_core._paging.arena import Frame
 from offload_core._sizes import round_up
 
 if TYPE_CHECKING:
@@ -18,9 +22,6 @@ if TYPE_CHECKING:
 
     from accelerators import Event, Stream
     from aio_kernels import Request
-    from offload_core._paging.arena import Frame
-    from offload_core._paging.order import Use
-    from offload_core._paging.remote import Remote
     from offload_core._storage.checksums import Checksums
     from offload_core._storage.source import SourceFile
     from offload_core._storage.swap import Slot
@@ -106,7 +107,7 @@ class Page:
         self.slot: Slot | None = None  # in the swap space, from when it is written there until it changes
         self.checksums: Checksums | None = None  # of what was last written to the swap space
         self.buffer: Buffer | None = None  # if set, it has the newest bytes
-        self.frame: Frame | None = None
+        self.frame: Frame[Page] | None = None
         self.content = Content.NOTHING
         self.pinned = False
         # A frame travels with whatever is still using it: a disk request (a read if it holds
@@ -114,7 +115,7 @@ class Page:
         self.request: Request | None = None
         self.upload: Event | None = None
         self.download: Event | None = None
-        self.last_use: Use | None = None
+        self.last_use: Forecast | None = None
         self.used_tick = 0
         self.next_use_tick = 0
 
@@ -164,12 +165,14 @@ class Block:
         self.origin = origin
         self.remote: Remote | None = None  # if set, the caches and the swap space know nothing of the block
         self.mapping: mmap.mmap | None = None  # once there is one, the pages keep their slots
-        self.is_lent = False  # then the caches' bytes may be stale
+        self.is_aliased = False  # then the caches' bytes may be stale
         self.rows_were_read = False
         self.was_read_whole = False
         self.window: Window | None = None  # set only while all of it is in the host cache, in one piece
         self.buffer: Buffer | None = None  # likewise for the device cache
-        self.last_use: tuple[Use, int] | None = None  # and its tick, while that is the same for all pages
+        self.last_use: tuple[Forecast, int] | None = (
+            None  # and its tick, while that is the same for all pages
+        )
         self.pages = [Page(self, index) for index in range(-(-nbytes // page_bytes))]
         self.frame_bytes = sum(page.frame_bytes for page in self.pages)
 
@@ -211,6 +214,23 @@ class Span:
         return [Span(self.block, start, stop, self.access, self.on_device) for start, stop in bounds]
 
 
+class Forecast:
+    """When the pages of one op's spans are next needed."""
+
+    __slots__ = ("cut_pages", "gaps")
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        # By block key: the index of the page that the span ends inside of.
+        self.cut_pages = {s.block.key: s.pages[-1].index for s in spans if s.stop < s.pages[-1].stop}
+        # By `group_of`: ticks from this use to the next use of the same pages, when last seen.
+        self.gaps: dict[tuple[int, bool], int] = {}
+
+    def group_of(self, page: Page) -> tuple[int, bool]:
+        """A span's pages share a forecast, except one that it ends inside of: the next tile needs that at once."""
+        key = page.block.key
+        return key, self.cut_pages.get(key) == page.index
+
+
 class Window(NamedTuple):
     """Where a pinned span is: byte `b` of its block is byte `shift + b` of `storage`."""
 
@@ -223,6 +243,51 @@ class Window(NamedTuple):
     def bytes(self, start: int, stop: int) -> torch.Tensor:
         memory = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
         return memory.set_(self.storage, self.shift + start, (stop - start,), (1,))
+
+
+class Remote(ABC):
+    """Keeps a block's bytes in place of the caches. It needs the pager's lock, so its callers must not hold that."""
+
+    @property
+    @abstractmethod
+    def is_changing(self) -> bool:
+        """Whether the ranks are writing their shares, as in an optimizer's step."""
+
+    @abstractmethod
+    def dispatch(self, call: Any, rule: Callable[[Any], Any]) -> Any:
+        """Run an op that has this block among its operands, by `rule` or in a better way."""
+
+    @abstractmethod
+    def pin(self, label: Hashable, span: Span) -> contextlib.AbstractContextManager[Window]: ...
+
+    @abstractmethod
+    def read(self, pieces: Iterable[tuple[int, torch.Tensor]]) -> None: ...
+
+    @abstractmethod
+    def whole_copy(self) -> Any:
+        """The handle of an ordinary block with the same bytes. Writes to it go nowhere."""
+
+
+def are_adjacent(pages: Sequence[Page]) -> bool:
+    """Whether all the pages have frames, side by side and in order."""
+    frame = pages[0].frame
+    for page in pages:
+        if frame is None or frame.page is not page:
+            return False
+        frame = frame.after
+    return True
+
+
+def adjacent_runs(pages: Sequence[Page]) -> list[list[Page]]:
+    """Pages of one block, which all have frames, in runs that are side by side both there and in the slab."""
+    runs = [[pages[0]]]
+    for before, page in itertools.pairwise(pages):
+        assert before.frame is not None
+        if before.frame.after is page.frame and before.stop == page.start:
+            runs[-1].append(page)
+        else:
+            runs.append([page])
+    return runs
 
 
 def choose_page_bytes(shape: Sequence[int], itemsize: int, budget_bytes: int) -> int:

@@ -14,9 +14,9 @@ from offload_core._interrupts import interrupts_held
 from offload_core._paging.caches import Caches
 from offload_core._paging.device import DeviceCache
 from offload_core._paging.host import HostCache
-from offload_core._paging.order import Pass
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
+from offload_core._paging.trace import Pass
 from offload_core._torch_private import in_backward
 
 # Room for the allocator's fragments, and for what other libraries take from the driver.

@@ -15,8 +15,8 @@ from offload_core._paging.device import DeviceCache, buffers_of
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
 from offload_core._paging.link import Link
-from offload_core._paging.order import Order, Pass, Use
 from offload_core._paging.prefetch import ReadAhead, UploadAhead
+from offload_core._paging.trace import Pass, Trace, Use
 from offload_core._sizes import MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -36,19 +36,19 @@ def rest_of(total_bytes: int, host_bytes: int, largest_bytes: int) -> int:
 class Caches:
     """Not thread-safe: the pager serialises calls."""
 
-    def __init__(self, accelerator: Accelerator, disk: Disk, arena: Arena, device_bytes: int) -> None:
+    def __init__(self, accelerator: Accelerator, disk: Disk, arena: Arena[Page], device_bytes: int) -> None:
         self.disk = disk
         self.stats = disk.stats
         self.blocks: dict[int, Block] = {}
-        self.order = Order()
-        self.host = HostCache(arena, disk, self.order)
+        self.trace = Trace()
+        self.host = HostCache(arena, disk, self.trace)
         self.device: DeviceCache | None = None
         self._upload_ahead: UploadAhead | None = None
         if accelerator.device.type != "cpu":
             link = Link(accelerator, self.stats)
-            self.device = DeviceCache(link, device_bytes, self.host, self.order, self.stats)
-            self._upload_ahead = UploadAhead(self.order, self.blocks, self.device)
-        self._reads = ReadAhead(self.order, self.blocks, self.host, has_device=self.device is not None)
+            self.device = DeviceCache(link, device_bytes, self.host, self.trace, self.stats)
+            self._upload_ahead = UploadAhead(self.trace, self.blocks, self.device)
+        self._reads = ReadAhead(self.trace, self.blocks, self.host, has_device=self.device is not None)
         self._accelerator = accelerator
         self._exceeded_budgets: set[str] = set()
         self._may_be_dirty = False  # a hint, which spares inference the search for pages to save
@@ -70,8 +70,8 @@ class Caches:
         """All that is paged but activations, which come and go within a step."""
         return self.stats.paged_bytes - self._activation_bytes
 
-    def unused_key(self, lineage: Hashable) -> int:
-        key = hash(lineage)
+    def unused_key(self, stable_key: Hashable) -> int:
+        key = hash(stable_key)
         while key in self.blocks:
             key = hash((key, "twin"))
         return key
@@ -283,7 +283,7 @@ class Caches:
             self._clean_ahead()
 
     def finish_writes(self) -> None:
-        for page in list(self.disk.travelling):
+        for page in list(self.disk.in_flight):
             if page.content is Content.DIRTY:
                 self.disk.finish_quietly(page)
 
@@ -297,7 +297,7 @@ class Caches:
         self.disk.close()
 
     def _record(self, label: Hashable, spans: Sequence[Span]) -> Use | None:
-        """Small tensors that stay on the device are no part of the order."""
+        """Small tensors that stay on the device are no part of the trace."""
         planned = []
         for span in spans:
             self._may_be_dirty = self._may_be_dirty or span.access is not Access.READ
@@ -305,7 +305,7 @@ class Caches:
                 planned.append(span)
         if spans and not planned:
             return None
-        use = self.order.record(label, planned)
+        use = self.trace.record(label, planned)
         if self._upload_ahead is not None:
             self._upload_ahead.follow(use, planned)
         return use
@@ -324,7 +324,7 @@ class Caches:
         self, use: Use | None, spans: Sequence[Span], read_ahead: Callable[[], None] | None
     ) -> None:
         """Forecast the op's operands, and start the transfers that later ops will need."""
-        device, now = self.device, self.order.tick
+        device, now = self.device, self.trace.tick
         assert device is not None and self._upload_ahead is not None
         if use is not None:
             for span in spans:
@@ -350,9 +350,9 @@ class Caches:
     def _cross(self, edge: str, label: Pass) -> None:
         if self.device is not None and not (self.is_short or self.host.is_oversubscribed):
             return
-        use = self.order.record((edge, label), is_boundary=True)
+        use = self.trace.record((edge, label), is_boundary=True)
         if edge == "end" and label.kind != "forward":
-            use.is_first_batch_after = self.order.is_first_batch = label.kind == "step"
+            use.is_first_batch_after = self.trace.is_first_batch = label.kind == "step"
         self._reads.follow(use)
         if self.device is not None or edge == "begin":
             self._reads.fetch()

@@ -15,9 +15,9 @@ from offload_core._paging.block import Access, Block, Buffer, Home, Page, Span, 
 from offload_core._paging.eviction import EvictionOrder
 from offload_core._paging.host import HostCache
 from offload_core._paging.link import Link
-from offload_core._paging.order import Order
 from offload_core._paging.staging import Staging
 from offload_core._paging.stats import Stats
+from offload_core._paging.trace import Trace
 from offload_core._sizes import MIB
 
 # Moving a small tensor costs more time than its room is worth, so up to a share of the cache they stay.
@@ -34,7 +34,7 @@ def is_small(nbytes: int, budget_bytes: int) -> bool:
 
 
 class DeviceCache:
-    def __init__(self, link: Link, capacity: int, host: HostCache, order: Order, stats: Stats) -> None:
+    def __init__(self, link: Link, capacity: int, host: HostCache, trace: Trace, stats: Stats) -> None:
         self.link = link
         self.capacity = capacity
         self.used_bytes = 0
@@ -43,7 +43,7 @@ class DeviceCache:
         self.prefetched_bytes = 0
         self.soonest_evicted_tick: int | None = None  # likewise
         self._staging = Staging(host)
-        self._order = order
+        self._trace = trace
         self._stats = stats
         # Each buffer is in one of these three. They are evicted in this order.
         self._leaving: dict[Buffer, None] = {}  # their downloads have started
@@ -115,7 +115,7 @@ class DeviceCache:
 
     def prefetch(self, span: Span, tick: int) -> bool:
         """Start uploading a span that is due at `tick`, unless the host lacks it or something sooner must go."""
-        now, absent = self._order.tick, []
+        now, absent = self._trace.tick, []
         for buffer, run in itertools.groupby(span.pages, operator.attrgetter("buffer")):
             if buffer is None:
                 absent.append(list(run))
@@ -138,7 +138,7 @@ class DeviceCache:
         if excess <= 0 or not self._dirty:
             return
         victims = []
-        for buffer in self._by_next_use.furthest_first(self._order.tick):
+        for buffer in self._by_next_use.furthest_first(self._trace.tick):
             if excess <= 0 or buffer in self.prefetched:
                 break
             if not buffer.pinned:
@@ -155,7 +155,7 @@ class DeviceCache:
         excess = self.used_bytes + nbytes - self.capacity
         if excess <= 0:
             return True
-        now, victims = self._order.tick, []
+        now, victims = self._trace.tick, []
         last_resort = self._small if sooner_than is None else ()
         for buffer in itertools.chain(self._leaving, self._by_next_use.furthest_first(now), last_resort):
             is_spared = sooner_than is not None and now < buffer.next_use_tick <= sooner_than
@@ -202,7 +202,7 @@ class DeviceCache:
             self._leaving_bytes -= buffer.nbytes
         self._by_next_use.remove(buffer)
         self._dirty.discard(buffer)
-        if self._order.tick < buffer.next_use_tick < (self.soonest_evicted_tick or 1 << 62):
+        if self._trace.tick < buffer.next_use_tick < (self.soonest_evicted_tick or 1 << 62):
             self.soonest_evicted_tick = buffer.next_use_tick
         for page in buffer.pages:
             page.buffer = None
@@ -252,7 +252,7 @@ class DeviceCache:
         if stored:
             self.link.begin_uploads()
             try:
-                for run, source in self._staging.stage(stored, Access.READ, self._order.tick):
+                for run, source in self._staging.stage(stored, Access.READ, self._trace.tick):
                     buffer.upload = self.link.upload(buffer.bytes_of(run), source)
                     for page in run:
                         page.upload = buffer.upload
@@ -272,7 +272,7 @@ class DeviceCache:
             if has_room and is_small(buffer.nbytes, self.capacity):
                 buffer.is_small, self._small[buffer] = True, None
                 self._small_bytes += buffer.nbytes
-        self.expect(buffer, self._order.tick)
+        self.expect(buffer, self._trace.tick)
 
     def _unpin(self, held: Iterable[tuple[Span, Buffer, bool]], *, has_run: bool, has_failed: bool) -> None:
         for span, buffer, is_blank in held:

@@ -42,7 +42,7 @@ class Disk:
             )
         self.swap = swap
         self.stats = Stats()
-        self.travelling: dict[Page, None] = {}
+        self.in_flight: dict[Page, None] = {}
         self._timeline = timeline
         self._queue: IoQueue = self._handle.queue
         self._takes_checksums = checksums
@@ -65,12 +65,12 @@ class Disk:
 
     def start_read(self, page: Page, priority: Priority) -> None:
         assert page.frame is not None
-        self.travelling[page] = None
+        self.in_flight[page] = None
         page.request = self._read(page, 0, page.frame.first_bytes(_read_bytes(page)), priority)
 
     def start_write(self, page: Page, priority: Priority) -> None:
         slot = self.give_slot(page)
-        self.travelling[page] = None
+        self.in_flight[page] = None
         if self._queue_sums:
             page.request = self._queue.write(slot.file, slot.offset, page.memory, priority, checksums=True)
         else:
@@ -105,7 +105,7 @@ class Disk:
             self.finish(page)
 
     def finish_transfers(self) -> None:
-        for page in list(self.travelling):
+        for page in list(self.in_flight):
             self.finish_quietly(page)
 
     def abandon(self, page: Page) -> None:
@@ -140,7 +140,7 @@ class Disk:
                 target.copy_(memory[skipped : skipped + len(target)])
 
     def map(self, block: Block) -> mmap.mmap:
-        """Map the block's slots. All its pages must be at home in the swap space, and none travelling."""
+        """Map the block's slots. All its pages must be at home in the swap space, and none in_flight."""
         slots = slots_of(block)
         return map_slots(slots if is_mappable(slots) else self._move_together(block))
 
@@ -216,7 +216,7 @@ class Disk:
 
     def _forget_request(self, page: Page) -> None:
         page.request = None
-        self.travelling.pop(page, None)
+        self.in_flight.pop(page, None)
 
 
 def slots_of(block: Block) -> list[Slot]:

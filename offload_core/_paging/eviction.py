@@ -56,7 +56,7 @@ def choose_victims(
 ) -> list[Page] | None:
     """Pages whose eviction leaves a free run of `nbytes`. `seeds` come furthest first."""
 
-    def distance(frame: Frame | None) -> float:
+    def distance(frame: Frame[Page] | None) -> float:
         if frame is None:
             return -1
         if frame.page is None:
@@ -85,7 +85,9 @@ def choose_victims(
     return best
 
 
-def _grow_run(seed: Frame, nbytes: int, distance: Callable[[Frame | None], float]) -> list[Frame]:
+def _grow_run(
+    seed: Frame[Page], nbytes: int, distance: Callable[[Frame[Page] | None], float]
+) -> list[Frame[Page]]:
     """Widen the run towards the further neighbour until it is long enough or cannot grow."""
     run, length = [seed], seed.nbytes
     left, right = seed.before, seed.after

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from accelerators import Accelerator
 from offload_core._errors import OffloadError, StorageError, UnsupportedError
 from offload_core._interrupts import interrupts_held
+from offload_core._paging.aliases import Aliases
 from offload_core._paging.block import Block
 from offload_core._paging.caches import Caches
-from offload_core._paging.loans import Loans
-from offload_core._paging.remote import Peers
+from offload_core._paging.peers import Peers
 
 
 class Guard:
-    def __init__(self, accelerator: Accelerator, caches: Caches, loans: Loans) -> None:
+    def __init__(self, accelerator: Accelerator, caches: Caches, aliases: Aliases) -> None:
         self.lock = threading.RLock()
         self.is_busy = False
         self.refusal: str | None = None
@@ -23,7 +23,7 @@ class Guard:
         self.dead_blocks: deque[Block] = deque()  # they die at any moment, and the next caller frees them
         self._accelerator = accelerator
         self._caches = caches
-        self._loans = loans
+        self._aliases = aliases
 
     def check_usable(self) -> None:
         if self.refusal is not None:
@@ -57,14 +57,14 @@ class Guard:
                 self.is_busy = False
                 if self.peers is not None and self._caches.device is not None:
                     self._caches.device.link.mark_end_of_work()
-                if self._loans.may_be_mapped:
-                    self._loans.quiet_for_mappings()
+                if self._aliases.may_be_mapped:
+                    self._aliases.quiet_for_mappings()
 
     def free_dead_blocks(self) -> None:
         while self.dead_blocks:
             block = self.dead_blocks[0]
             if self._caches.blocks.get(block.key) is block:
-                self._loans.forget(block)
+                self._aliases.forget(block)
                 self._caches.remove(block)
             block.pages.clear()
             self.dead_blocks.popleft()

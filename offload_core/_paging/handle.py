@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable, Sequence
 
-from offload_core._errors import OffloadError
+import torch
 
-if TYPE_CHECKING:
-    import torch
-
-    from offload_core._paging.block import Block, Window
-    from offload_core._paging.pager import Pager
+from offload_core._errors import OffloadError, UnsupportedError
+from offload_core._paging.block import Access, Block, Content, Home, Kind, Origin, Remote, Span, Window
+from offload_core._paging.pager import Pager
+from offload_core._torch_private import storage_id
 
 
 class Pending(ABC):
@@ -97,6 +95,7 @@ class Handle:
         self.norm: tuple[Hashable, torch.Tensor] | None = None  # of all its elements, and how it was taken
         self.twin: object = None  # a weight shares this with the master that it is the rounding of
         self.dependents: weakref.WeakValueDictionary[Hashable, Dependent] | None = None
+        pager.handles.add(self)
 
     def add_dependent(self, key: Hashable, dependent: Dependent) -> None:
         if self.dependents is None:
@@ -125,6 +124,14 @@ class Handle:
             self.pager.check_usable()
             pending.resolve(self)
 
+    def finish_pending(self) -> None:
+        """Do the work that was put off, and leave refusals and lasting work as they are."""
+        while (pending := self.pending) is not None and pending.can_resolve() and not pending.is_lasting:
+            pending.resolve(self)
+
+    def drop_pending(self) -> None:
+        self.pending = None
+
     def store(self) -> None:
         """For a block that is to last, as a parameter does, and so must not keep its sources alive."""
         if isinstance(self.pending, Recomputed) and not self.pending.is_lasting:
@@ -150,6 +157,117 @@ class Handle:
             self.pending = None
             self.note_write()
 
+    def untouched_origin(self) -> Origin | None:
+        """Where all of the block's bytes are in a user's file, if they still are."""
+        block = self.block
+        with self.pager.guard.exclusive():
+            is_untouched = all(p.home is Home.SOURCE and p.content is not Content.DIRTY for p in block.pages)
+            return block.origin if is_untouched and self.pending is None else None
+
+    def give_away(self, remote: Remote) -> None:
+        """From now on `remote` has the bytes, and their memory and swap space here are free."""
+        with self.pager.guard.exclusive():
+            old = self.block
+            self.block = Block(
+                key=old.key, nbytes=old.nbytes, page_bytes=old.page_bytes, kind=old.kind, origin=None
+            )
+            self.block.remote = remote
+            self.pager.guard.dead_blocks.append(old)
+            self.pager.guard.free_dead_blocks()
+
+    def read_newest(self, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Like `Pager.read`, for another thread."""
+        with self.pager.on_side_stream():
+            work = self.pending  # its operands must outlast this stream's use of them
+            self.bring_up_to_date()
+            self.pager.read(self.block, pieces)
+            del work
+
+    def alias_on_host(self, *, only_reads: bool, checks_again: bool = True) -> torch.UntypedStorage:
+        """Real memory that is the block's for as long as anyone holds it."""
+        handle = self._for_alias()
+        with self.pager.guard.exclusive():
+            return self.pager.aliases.share_mapping(
+                handle.block, handle, only_reads=only_reads, checks_again=checks_again
+            )
+
+    def alias_on_device(self, *, until_next_pass: bool = True) -> torch.UntypedStorage:
+        """Device memory that is the block's for as long as a tensor holds it, and by default until the next pass."""
+        block, pager = self._for_alias().block, self.pager
+        with pager.guard.exclusive():
+            storage = pager.aliases.storage(block)
+            if storage is None:
+                whole = Span(block, 0, block.nbytes, Access.READ, True)
+                with pager.caches.pin("address", [whole]) as (window,):
+                    storage = window.storage
+                pager.aliases.adopt(block, storage)
+            if storage.device.type == "cpu":
+                raise UnsupportedError(
+                    "This paged tensor has no device address while its storage is shared with the host. "
+                    "Drop the result of untyped_storage() first."
+                )
+            if until_next_pass:
+                pager.aliases.hold_for_address(block, for_long=False)
+            return storage
+
+    def hold_for_address(self, *, for_long: bool) -> None:
+        """Keep the newest alias until the next optimizer step has ended, or only until the next pass."""
+        block = self._for_alias().block
+        with self.pager.guard.exclusive():
+            self.pager.aliases.hold_for_address(block, for_long=for_long)
+
+    def _for_alias(self) -> Handle:
+        self.pager.check_usable()
+        self.bring_up_to_date()
+        self.note_write()
+        return self if self.block.remote is None else self.block.remote.whole_copy()
+
     def __del__(self) -> None:
         # This can run in the middle of anything, so it only leaves a note.
         self.pager.guard.dead_blocks.append(self.block)
+
+
+def new_block(
+    pager: Pager,
+    nbytes: int,
+    shape: Sequence[int],
+    itemsize: int,
+    *,
+    kind: Kind,
+    stable_key: Hashable | None = None,
+    origin: Origin | None = None,
+) -> Handle:
+    """A block of zeros, or of a checkpoint's bytes. Blocks of one `stable_key` take each other's place."""
+    with pager.guard.exclusive():
+        handle = Handle(pager, pager.make_block(nbytes, shape, itemsize, kind, stable_key, origin))
+        pager.add(handle.block)
+        return handle
+
+
+def new_absent_block(
+    pager: Pager, nbytes: int, shape: Sequence[int], itemsize: int, pending: Pending | None
+) -> Handle:
+    """A block that counts for nothing until it is admitted, such as a gradient that refuses to be used."""
+    with pager.guard.exclusive():
+        handle = Handle(pager, pager.make_block(nbytes, shape, itemsize, Kind.GRADIENTS))
+        handle.pending = pending
+        return handle
+
+
+def adopted_block(pager: Pager, tensor: torch.Tensor, kind: Kind) -> Handle:
+    """A block that shares a plain tensor's storage, and takes it in once nothing else does."""
+    storage = tensor.untyped_storage()
+    with pager.guard.exclusive():
+        pager.aliases.collect()
+        known = pager.adopted.get(storage_id(storage))
+        if (
+            isinstance(known, Handle)
+            and known.block.remote is None
+            and pager.aliases.storage(known.block) is storage
+        ):
+            return known
+    handle = new_block(pager, storage.nbytes(), tensor.shape, tensor.itemsize, kind=kind)
+    with pager.guard.exclusive():
+        pager.aliases.adopt(handle.block, storage)
+        pager.adopted[storage_id(storage)] = handle
+    return handle

@@ -9,11 +9,11 @@ import torch
 from accelerators import Event
 from aio_kernels import Priority
 from offload_core._errors import StorageError
-from offload_core._paging.arena import Arena, Frame, are_adjacent
-from offload_core._paging.block import Access, Block, Content, Home, Kind, Page, Span, Window
+from offload_core._paging.arena import Arena, Frame
+from offload_core._paging.block import Access, Block, Content, Home, Kind, Page, Span, Window, are_adjacent
 from offload_core._paging.disk import Disk
 from offload_core._paging.eviction import EvictionOrder, choose_victims
-from offload_core._paging.order import Order
+from offload_core._paging.trace import Trace
 from offload_core._sizes import MIB
 
 # Work that is only a hint looks at this many pages, so its cost does not grow with the cache.
@@ -27,12 +27,12 @@ def write_ahead_bytes(capacity: int) -> int:
 
 
 class HostCache:
-    def __init__(self, arena: Arena, disk: Disk, order: Order) -> None:
+    def __init__(self, arena: Arena[Page], disk: Disk, trace: Trace) -> None:
         self.arena = arena
         self.disk = disk
         self.prefetched: dict[Page, None] = {}  # fetched ahead, and not used yet
         self._resident = EvictionOrder[Page]()
-        self._order = order
+        self._trace = trace
         self._stats = disk.stats
         self._recycled: Event | None = None  # until this is done, copies may be using frames that are free
 
@@ -81,7 +81,7 @@ class HostCache:
         self.expect(span.pages, tick)
         if not absent:
             return True
-        now = self._order.tick
+        now = self._trace.tick
 
         def can_wait(page: Page) -> bool:
             return not (page.pinned or now < page.next_use_tick <= tick or page in self.prefetched)
@@ -132,7 +132,7 @@ class HostCache:
         """Start writing the next victims, so that taking their frames will not have to wait."""
         victims = []
         wanted = write_ahead_bytes(self.arena.capacity) - (self.arena.capacity - self.arena.used_bytes)
-        for page in itertools.islice(self._resident.furthest_first(self._order.tick), _HINT_PAGES):
+        for page in itertools.islice(self._resident.furthest_first(self._trace.tick), _HINT_PAGES):
             if wanted <= 0:
                 break
             wanted -= page.frame_bytes
@@ -211,7 +211,7 @@ class HostCache:
         Otherwise each newly updated page, whose use is further off still, would take their place, and
         everything would be written however little had to go.
         """
-        now = self._order.tick
+        now = self._trace.tick
         for page in victims:
             if page.content is Content.DIRTY and page.request is None and self._is_at_rest(page):
                 if page.slot is None and not self._find_spare_slot(page):
@@ -312,11 +312,11 @@ class HostCache:
     def _victims_for(
         self, pages: Sequence[Page], may_evict: Callable[[Page], bool], seeds: int | None
     ) -> list[Page] | None:
-        now = self._order.tick
+        now = self._trace.tick
         candidates = itertools.islice(self._resident.furthest_first(now), seeds)
         return choose_victims(candidates, sum(page.frame_bytes for page in pages), now, may_evict)
 
-    def _move(self, page: Page, frame: Frame) -> None:
+    def _move(self, page: Page, frame: Frame[Page]) -> None:
         previous, page.block.window = page.frame, None
         if previous is not None:
             self.disk.finish_quietly(page)

@@ -1,4 +1,4 @@
-"""The paging layer's face: makes blocks, and reaches their bytes in the caches or on loan."""
+"""The paging layer's face: makes blocks, and reaches their bytes in the caches or in an alias."""
 
 from __future__ import annotations
 
@@ -9,21 +9,22 @@ import os
 import sys
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 
 from accelerators import Accelerator, Stream
-from offload_core._errors import OffloadError, UnsupportedError
+from offload_core._errors import OffloadError
 from offload_core._heap import Heap
 from offload_core._openmp import CoreClaim
+from offload_core._paging.aliases import Aliases
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import (
     Access,
     Block,
-    Content,
-    Home,
     Kind,
     Origin,
+    Page,
     Span,
     Window,
     choose_page_bytes,
@@ -32,21 +33,27 @@ from offload_core._paging.budgets import ActivationBudget, DeviceBudget, HostBud
 from offload_core._paging.caches import Caches
 from offload_core._paging.disk import Disk
 from offload_core._paging.guard import Guard
-from offload_core._paging.handle import Handle, Pending
 from offload_core._paging.host import write_ahead_bytes
-from offload_core._paging.loans import Loans
-from offload_core._paging.parking import Parking
+from offload_core._paging.offloaded_states import OffloadedStates
 from offload_core._paging.passes import Passes
-from offload_core._paging.remote import Remote
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
 from offload_core._paging.timeline import Timeline
 from offload_core._storage.swap import SwapSpace
-from offload_core._torch_private import storage_id
 
 _CPU = torch.device("cpu")
 _open_pagers: weakref.WeakSet[Pager] = weakref.WeakSet()
 _inherited_pagers: list[Pager] = []
+
+
+class _Holder(Protocol):
+    """A `Handle`, which is built on the pager."""
+
+    def finish_pending(self) -> None: ...
+
+    def drop_pending(self) -> None: ...
+
+    def release_dependents(self, *, closing: bool = False) -> None: ...
 
 
 class Pager:
@@ -61,7 +68,7 @@ class Pager:
         # Elements that may reach weights before the next look at the memory.
         self.unwatched_inputs = sys.maxsize
         disk = Disk(accelerator, settings.io, swap, self.timeline, checksums=settings.checksums)
-        arena = Arena(settings.host_bytes + settings.spare_host_bytes, accelerator.pinned_empty)
+        arena = Arena[Page](settings.host_bytes + settings.spare_host_bytes, accelerator.pinned_empty)
         self.caches = Caches(accelerator, disk, arena, settings.device_bytes)
         self.device_cache = self.caches.device
         self.host_budget: HostBudget | None = None
@@ -73,19 +80,19 @@ class Pager:
         if settings.borrows_device_memory and self.device_cache and accelerator.peak_bytes() is not None:
             self.device_budget = DeviceBudget(accelerator, self.device_cache, disk.stats)
         self.activation_budget = ActivationBudget(accelerator, self.caches, settings)
-        self.loans = Loans(self.caches, self.heap)
-        self.guard = Guard(accelerator, self.caches, self.loans)
+        self.aliases = Aliases(self.caches, self.heap)
+        self.guard = Guard(accelerator, self.caches, self.aliases)
         self.passes = Passes(
-            self.guard, self.caches, self.device_budget, self.loans, self.timeline, self.heap
+            self.guard, self.caches, self.device_budget, self.aliases, self.timeline, self.heap
         )
         self._exclusive = self.guard.exclusive
-        self._parking = Parking(self.caches, self.loans)
-        self._handles: weakref.WeakSet[Handle] = weakref.WeakSet()
-        self._adopted: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self._offloaded_states = OffloadedStates(self.caches, self.aliases)
+        self.handles: weakref.WeakSet[_Holder] = weakref.WeakSet()
+        self.adopted: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()  # by storage
         self._serials = itertools.count()
-        self._reading_stream: torch.Stream | None = None
+        self._side_stream: torch.Stream | None = None
         self._tear_down = weakref.finalize(
-            self, _tear_down, self.loans, self.caches, self.passes.core_claim, self.heap
+            self, _tear_down, self.aliases, self.caches, self.passes.core_claim, self.heap
         )
         self._tear_down.atexit = False
         _open_pagers.add(self)
@@ -112,82 +119,59 @@ class Pager:
     def check_usable(self) -> None:
         self.guard.check_usable()
 
-    def is_lent(self, block: Block) -> bool:
-        if not block.is_lent:
+    def is_aliased(self, block: Block) -> bool:
+        if not block.is_aliased:
             return False
         with self._exclusive():
-            return self._lent_storage(block) is not None
-
-    def untouched_origin(self, handle: Handle) -> Origin | None:
-        """Where all of the block's bytes are in a user's file, if they still are."""
-        block = handle.block
-        with self._exclusive():
-            is_untouched = all(p.home is Home.SOURCE and p.content is not Content.DIRTY for p in block.pages)
-            return block.origin if is_untouched and handle.pending is None else None
+            return block.remote is None and self.aliases.storage(block) is not None
 
     def finish_pending(self) -> None:
         """Do all the work that was put off."""
         with self.guard.lock:
-            handles = list(self._handles)
+            handles = list(self.handles)
         for handle in handles:
-            while (
-                (pending := handle.pending) is not None and pending.can_resolve() and not pending.is_lasting
-            ):
-                pending.resolve(handle)
+            handle.finish_pending()
 
     def release_dependents(self) -> None:
         """Before closing. If a block cannot be read now, what depends on it raises when it is used."""
-        for handle in [handle for handle in self._handles if handle.dependents]:
+        for handle in list(self.handles):
             with contextlib.suppress(OffloadError, torch.OutOfMemoryError):
                 handle.release_dependents(closing=True)
 
     def settle(self) -> None:
         self.passes.settle_peers()
         with self._exclusive():
-            self.loans.collect(brief_holds=True)
+            self.aliases.collect(brief_holds=True)
             self.caches.settle()
 
-    def new_block(
+    def make_block(
         self,
         nbytes: int,
         shape: Sequence[int],
         itemsize: int,
-        *,
         kind: Kind,
-        lineage: Hashable | None = None,
+        stable_key: Hashable = None,
         origin: Origin | None = None,
-    ) -> Handle:
-        """A block of zeros, or of a checkpoint's bytes. Blocks of one `lineage` take each other's place."""
-        with self._exclusive():
-            handle = self._new_handle(nbytes, shape, itemsize, kind, lineage, origin)
-            self._admit(handle.block)
-            return handle
-
-    def new_absent_block(
-        self, nbytes: int, shape: Sequence[int], itemsize: int, pending: Pending | None
-    ) -> Handle:
-        """A block that counts for nothing until it is admitted, such as a gradient that refuses to be used."""
-        with self._exclusive():
-            handle = self._new_handle(nbytes, shape, itemsize, Kind.GRADIENTS, None, None)
-            handle.pending = pending
-            return handle
-
-    def give_away(self, handle: Handle, remote: Remote) -> None:
-        """From now on `remote` has the handle's bytes, and their memory and swap space here are free."""
-        with self._exclusive():
-            old = handle.block
-            handle.block = Block(
-                key=old.key, nbytes=old.nbytes, page_bytes=old.page_bytes, kind=old.kind, origin=None
-            )
-            handle.block.remote = remote
-            self.guard.dead_blocks.append(old)
-            self.guard.free_dead_blocks()
+    ) -> Block:
+        """Under the guard. It counts for nothing until it is admitted."""
+        key = self.caches.unused_key(("serial", next(self._serials)) if stable_key is None else stable_key)
+        budget_bytes = self.settings.host_bytes
+        if self.device_cache is not None:  # a tile is at least a page of each operand
+            budget_bytes = min(budget_bytes, self.settings.device_bytes // 2)
+        page_bytes = choose_page_bytes(shape, itemsize, budget_bytes)
+        return Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=kind, origin=origin)
 
     def admit(self, block: Block) -> None:
         """Before an absent block is overwritten. Any other block is admitted already."""
         with self._exclusive():
             if block.key not in self.caches.blocks and block.remote is None:
-                self._admit(block)
+                self.add(block)
+
+    def add(self, block: Block) -> None:
+        """Like `admit`, for a new block and under the guard."""
+        self.caches.add(block)
+        if block.origin is None and self.uses_disk:
+            self.caches.reserve_swap(())
 
     def reserve(self, blocks: Iterable[Block], coming: Sequence[int] = ()) -> None:
         """Set aside swap space for these blocks and for others of these sizes, or say what is missing."""
@@ -207,14 +191,14 @@ class Pager:
         with self._exclusive():
             if self.host_budget is not None:
                 self.host_budget.poll()
-            lent = [self.loans.storage(span.block, span.access) for span in spans]
-            cached = [span for span, storage in zip(spans, lent, strict=True) if storage is None]
+            aliased = [self.aliases.storage(span.block, span.access) for span in spans]
+            cached = [span for span, storage in zip(spans, aliased, strict=True) if storage is None]
             with self.caches.pin(label, cached) as cached_windows, contextlib.ExitStack() as stages:
-                self.loans.quiet_for_mappings()
+                self.aliases.quiet_for_mappings()
                 windows = iter(cached_windows)
                 yield [
                     next(windows) if storage is None else stages.enter_context(self._staged(span, storage))
-                    for span, storage in zip(spans, lent, strict=True)
+                    for span, storage in zip(spans, aliased, strict=True)
                 ]
             if self.uses_disk:
                 self.heap.note_turnover(sum(span.frame_bytes for span in cached if not span.on_device))
@@ -260,106 +244,56 @@ class Pager:
             block.remote.read(pieces)
             return
         with self._exclusive():
-            if (storage := self.loans.storage(block)) is None:
+            if (storage := self.aliases.storage(block)) is None:
                 self.caches.read(block, pieces)
                 return
             for start, memory in pieces:
                 memory.copy_(Window(storage, 0).bytes(start, start + memory.numel()))
 
-    def read_newest(self, handle: Handle, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
-        """Like `read`, for another thread, while the program's stream may be waiting for the very reader."""
+    @contextlib.contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        """For another thread, while the program's stream may be waiting for that very thread."""
         with self.guard.lock, contextlib.ExitStack() as stack:
             if self.device_cache is not None:
-                self._reading_stream = self._reading_stream or torch.Stream(self.device)
-                stack.enter_context(self._reading_stream)
+                self._side_stream = self._side_stream or torch.Stream(self.device)
+                stack.enter_context(self._side_stream)
                 self.device_cache.link.join()
-            work = handle.pending  # its operands must outlast this stream's use of them
-            handle.bring_up_to_date()
-            self.read(handle.block, pieces)
-            del work
+            yield
 
     def zero(self, block: Block) -> None:
         with self._exclusive():
-            if (storage := self.loans.storage(block, Access.OVERWRITE)) is None:
+            if (storage := self.aliases.storage(block, Access.OVERWRITE)) is None:
                 self.caches.clear(block)
             else:
                 Window(storage, 0).bytes(0, block.nbytes).zero_()
 
-    def adopt(self, tensor: torch.Tensor, kind: Kind) -> Handle:
-        """A block that shares a plain tensor's storage, and takes it in once nothing else does."""
-        storage = tensor.untyped_storage()
+    def collect_aliases(self) -> None:
         with self._exclusive():
-            self.loans.collect()
-            handle = self._adopted.get(storage_id(storage))
-            if handle is not None and self._lent_storage(handle.block) is storage:
-                return handle
-        handle = self.new_block(storage.nbytes(), tensor.shape, tensor.itemsize, kind=kind)
-        with self._exclusive():
-            self.loans.adopt(handle.block, storage)
-            self._adopted[storage_id(storage)] = handle
-        return handle
-
-    def lend(self, handle: Handle, *, only_reads: bool, checks_again: bool = True) -> torch.UntypedStorage:
-        """Real memory that is the block's for as long as anyone holds it."""
-        handle = self._lendable(handle)
-        with self._exclusive():
-            return self.loans.lend_mapping(
-                handle.block, handle, only_reads=only_reads, checks_again=checks_again
-            )
-
-    def hold_for_address(self, handle: Handle, *, for_long: bool) -> None:
-        """Keep what was just lent until the next optimizer step has ended, or only until the next pass."""
-        block = self._lendable(handle).block
-        with self._exclusive():
-            self.loans.hold_for_address(block, for_long=for_long)
-
-    def lend_on_device(self, handle: Handle, *, until_next_pass: bool = True) -> torch.UntypedStorage:
-        """Device memory that is the block's for as long as a tensor holds it, and by default until the next pass."""
-        block = self._lendable(handle).block
-        with self._exclusive():
-            storage = self.loans.storage(block)
-            if storage is None:
-                with self.caches.pin("address", [Span(block, 0, block.nbytes, Access.READ, True)]) as (
-                    window,
-                ):
-                    storage = window.storage
-                self.loans.adopt(block, storage)
-            if storage.device.type == "cpu":
-                raise UnsupportedError(
-                    "This paged tensor has no device address while its storage is lent to the host. "
-                    "Drop the result of untyped_storage() first."
-                )
-            if until_next_pass:
-                self.loans.hold_for_address(block, for_long=False)
-            return storage
-
-    def collect_loans(self) -> None:
-        with self._exclusive():
-            self.loans.collect()
+            self.aliases.collect()
 
     def offload(self, kinds: Collection[Kind], *, from_host: bool) -> None:
         """Give back the memory that these kinds of block hold, and remember what it held."""
         self.passes.settle_peers(release=True)
         self.finish_pending()
         with self._exclusive():
-            self._parking.park(kinds, from_host=from_host)
+            self._offloaded_states.offload(kinds, from_host=from_host)
             self.passes.core_claim.give_up()
             self._return_to_system()
 
     def reload(self, *, wait: bool) -> None:
         with self._exclusive():
-            self._parking.bring_back(wait=wait)
+            self._offloaded_states.reload(wait=wait)
 
     def stats(self) -> Stats:
         with self.guard.lock:
             caches = self.caches
             if self.is_usable and not self.guard.is_busy:
                 self.guard.free_dead_blocks()
-                for page in list(caches.disk.travelling):
+                for page in list(caches.disk.in_flight):
                     caches.disk.is_idle(page)
             return dataclasses.replace(
                 caches.stats,
-                in_flight=len(caches.disk.travelling),
+                in_flight=len(caches.disk.in_flight),
                 host_bytes=caches.host.arena.used_bytes,
                 device_bytes=0 if caches.device is None else caches.device.used_bytes,
                 swap_bytes=caches.disk.swap.nbytes,
@@ -377,47 +311,15 @@ class Pager:
                     "This paged tensor's engine is closed. Save or copy what you need before "
                     "engine.close(), or before the `with` block ends."
                 )
-                self._parking.forget()
-                for handle in list(self._handles):
-                    handle.pending = None
+                self._offloaded_states.forget()
+                for handle in list(self.handles):
+                    handle.drop_pending()
                 self._tear_down()
         self._return_to_system()
 
-    def _lent_storage(self, block: Block) -> torch.UntypedStorage | None:
-        return self.loans.storage(block) if block.remote is None else None
-
-    def _lendable(self, handle: Handle) -> Handle:
-        self.check_usable()
-        handle.bring_up_to_date()
-        handle.note_write()
-        return handle if handle.block.remote is None else handle.block.remote.whole_copy()
-
-    def _new_handle(
-        self,
-        nbytes: int,
-        shape: Sequence[int],
-        itemsize: int,
-        kind: Kind,
-        lineage: Hashable,
-        origin: Origin | None,
-    ) -> Handle:
-        key = self.caches.unused_key(("serial", next(self._serials)) if lineage is None else lineage)
-        budget_bytes = self.settings.host_bytes
-        if self.device_cache is not None:  # a tile is at least a page of each operand
-            budget_bytes = min(budget_bytes, self.settings.device_bytes // 2)
-        page_bytes = choose_page_bytes(shape, itemsize, budget_bytes)
-        handle = Handle(self, Block(key=key, nbytes=nbytes, page_bytes=page_bytes, kind=kind, origin=origin))
-        self._handles.add(handle)
-        return handle
-
-    def _admit(self, block: Block) -> None:
-        self.caches.add(block)
-        if block.origin is None and self.uses_disk:
-            self.caches.reserve_swap(())
-
     @contextlib.contextmanager
     def _staged(self, span: Span, storage: torch.UntypedStorage) -> Iterator[Window]:
-        """A window on lent memory, through a copy if the op runs on the other side."""
+        """A window on an alias, through a copy if the op runs on the other side."""
         window, device = Window(storage, 0), self.device if span.on_device else _CPU
         if storage.device.type == device.type:
             yield window
@@ -439,10 +341,10 @@ class Pager:
         self.heap.give_back()
 
 
-def _tear_down(loans: Loans, caches: Caches, core_claim: CoreClaim, heap: Heap) -> None:
+def _tear_down(aliases: Aliases, caches: Caches, core_claim: CoreClaim, heap: Heap) -> None:
     core_claim.give_up()
     heap.stop_keeping()
-    loans.close()
+    aliases.close()
     caches.close()
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from offload_core._errors import OffloadError, StorageError
 from offload_core._heap import Heap
 from offload_core._openmp import CoreClaim
+from offload_core._paging.aliases import Aliases
 from offload_core._paging.budgets import DeviceBudget
 from offload_core._paging.caches import Caches
 from offload_core._paging.guard import Guard
-from offload_core._paging.loans import Loans
-from offload_core._paging.order import Pass
 from offload_core._paging.timeline import Timeline
+from offload_core._paging.trace import Pass
 
 
 class Passes:
@@ -21,7 +21,7 @@ class Passes:
         guard: Guard,
         caches: Caches,
         budget: DeviceBudget | None,
-        loans: Loans,
+        aliases: Aliases,
         timeline: Timeline,
         heap: Heap,
     ) -> None:
@@ -32,7 +32,7 @@ class Passes:
         self._guard = guard
         self._caches = caches
         self._budget = budget
-        self._loans = loans
+        self._aliases = aliases
         self._timeline = timeline
         self._heap = heap
 
@@ -42,7 +42,7 @@ class Passes:
         if self._guard.peers is not None:
             self._guard.peers.begin_pass()
         with self._guard.exclusive():
-            self._loans.collect(brief_holds=True)
+            self._aliases.collect(brief_holds=True)
             if self._budget is not None and label.kind == "forward":
                 self._budget.begin_forward(length)
             self._caches.begin_pass(label)
@@ -57,7 +57,7 @@ class Passes:
         with contextlib.suppress(OffloadError), self._guard.exclusive():
             self.at_end()
             with contextlib.suppress(StorageError):
-                self._loans.collect(brief_holds=True, long_holds=label.kind == "step")
+                self._aliases.collect(brief_holds=True, long_holds=label.kind == "step")
                 if self._budget is not None:
                     self._budget.end_pass(label)
             self._caches.end_pass(label)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from offload_core._paging.block import Access, Block, Span
 from offload_core._paging.device import DeviceCache
 from offload_core._paging.host import HostCache
-from offload_core._paging.order import Order, Use
+from offload_core._paging.trace import Trace, Use
 from offload_core._sizes import MIB
 
 _MAX_READ_USES = 48
@@ -18,15 +18,15 @@ _MAX_UPLOAD_USES, _UPLOAD_USES_PER_OP = 512, 16
 class _Prefetcher:
     """Keeps a plan: the uses that are likely to come next."""
 
-    def __init__(self, order: Order, blocks: Mapping[int, Block], *, crosses_passes: bool) -> None:
-        self._order = order
+    def __init__(self, trace: Trace, blocks: Mapping[int, Block], *, crosses_passes: bool) -> None:
+        self._trace = trace
         self._blocks = blocks
         self._crosses_passes = crosses_passes
         self._plan: deque[Use] = deque()
         self._planned_bytes = 0
         self._started = 0  # how many uses at the front of the plan have had their transfers started
         self._last: Use | None = None  # the end of the plan, or where execution is
-        self._is_first_batch = True  # what `Order.is_first_batch` will be there
+        self._is_first_batch = True  # what `Trace.is_first_batch` will be there
 
     def _advance(self, use: Use | None) -> bool:
         """Move on to what follows `use`. Says whether that was the next in the plan."""
@@ -42,7 +42,7 @@ class _Prefetcher:
             plan.clear()
             self._planned_bytes = self._started = 0
         if not plan:
-            self._last, self._is_first_batch = use, self._order.is_first_batch
+            self._last, self._is_first_batch = use, self._trace.is_first_batch
         return as_planned
 
     def _extend(self, max_bytes: int) -> bool:
@@ -67,7 +67,7 @@ class _Prefetcher:
         spans, made_keys = [], self._plan[index - 1].overwritten_keys if index else ()
         for key, start, stop, access, on_device in self._plan[index].reaches:
             block = self._blocks.get(key)
-            if block is None or block.is_lent or stop > block.nbytes or access is Access.OVERWRITE:
+            if block is None or block.is_aliased or stop > block.nbytes or access is Access.OVERWRITE:
                 continue
             if not on_device:
                 spans.append(Span(block, start, stop, access))
@@ -81,9 +81,9 @@ class ReadAhead(_Prefetcher):
     """From the disk into the host cache."""
 
     def __init__(
-        self, order: Order, blocks: Mapping[int, Block], host: HostCache, *, has_device: bool
+        self, trace: Trace, blocks: Mapping[int, Block], host: HostCache, *, has_device: bool
     ) -> None:
-        super().__init__(order, blocks, crosses_passes=has_device)
+        super().__init__(trace, blocks, crosses_passes=has_device)
         self._host = host
         # Uploads take their own window out of this one.
         self._max_bytes = _MAX_READ_BYTES * (1 + has_device)
@@ -103,7 +103,7 @@ class ReadAhead(_Prefetcher):
             self._discard_unwanted(spans)
 
     def fetch(self) -> None:
-        now = self._order.tick
+        now = self._trace.tick
         while self._started < len(self._plan):
             for span in self._spans(self._started):
                 is_on_device = span.on_device and span.buffer is not None
@@ -122,8 +122,8 @@ class ReadAhead(_Prefetcher):
 class UploadAhead(_Prefetcher):
     """From the host cache into the device's."""
 
-    def __init__(self, order: Order, blocks: Mapping[int, Block], device: DeviceCache) -> None:
-        super().__init__(order, blocks, crosses_passes=True)
+    def __init__(self, trace: Trace, blocks: Mapping[int, Block], device: DeviceCache) -> None:
+        super().__init__(trace, blocks, crosses_passes=True)
         self._device = device
 
     def follow(self, use: Use | None, spans: Sequence[Span] = ()) -> None:
@@ -138,7 +138,7 @@ class UploadAhead(_Prefetcher):
             device.drop(buffer)
 
     def fetch(self) -> None:
-        device, plan, now = self._device, self._plan, self._order.tick
+        device, plan, now = self._device, self._plan, self._trace.tick
         if device.soonest_evicted_tick is not None:  # it may have been passed over as cached
             self._started = max(min(self._started, device.soonest_evicted_tick - now - 1), 0)
             device.soonest_evicted_tick = None

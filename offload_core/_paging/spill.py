@@ -68,7 +68,7 @@ class Spill:
 
     def read_ahead(self, block: Block) -> bool:
         """Start the block's disk reads, if there is room. Says whether it is all in RAM."""
-        soon = self._caches.order.tick + 1
+        soon = self._caches.trace.tick + 1
         self._host.expect(block.pages, soon)
         is_ready = self._staging.has_ready(block.pages, soon)
         for page in block.pages:  # they are on no plan, and would be taken for prefetches in vain
@@ -85,7 +85,7 @@ class Spill:
             link.join()
             link.begin_uploads()
         try:
-            for pages, frames in self._staging.stage(block.pages, Access.READ, self._caches.order.tick):
+            for pages, frames in self._staging.stage(block.pages, Access.READ, self._caches.trace.tick):
                 target = window.bytes(pages[0].start, pages[-1].stop)
                 if link is None:
                     target.copy_(frames)

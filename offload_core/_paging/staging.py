@@ -6,8 +6,7 @@ import torch
 
 from accelerators import Event
 from aio_kernels import Priority
-from offload_core._paging.arena import adjacent_runs
-from offload_core._paging.block import Access, Content, Home, Page, Span
+from offload_core._paging.block import Access, Content, Home, Page, Span, adjacent_runs
 from offload_core._paging.host import HostCache
 
 

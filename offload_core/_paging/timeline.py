@@ -13,7 +13,7 @@ from typing import Any
 
 from aio_kernels import Request
 from offload_core._errors import ConfigError, OffloadError
-from offload_core._paging.order import Pass
+from offload_core._paging.trace import Pass
 
 logger = logging.getLogger(__name__)
 

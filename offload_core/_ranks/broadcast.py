@@ -9,7 +9,7 @@ from offload_core._paging.block import Kind, Origin
 from offload_core._ranks.storage import Context, ShardedStorage
 from offload_core._sizes import MIB
 from offload_core._tensor.layout import flattened, is_dense
-from offload_core._tensor.paged import PagedTensor, is_whole_block, plain_copy
+from offload_core._tensor.paged import PagedTensor, handle_of, is_whole_block, plain_copy
 from offload_core._torch_private import foreach_copy
 
 
@@ -64,7 +64,7 @@ def _common_origin(context: Context, title: str, tensor: torch.Tensor) -> Origin
     """Where the tensor is in a pretrained model's file, if that is the very same file for all ranks."""
     origin = None
     if isinstance(tensor, PagedTensor) and is_whole_block(tensor):
-        origin = tensor._handle.pager.untouched_origin(tensor._handle)
+        origin = handle_of(tensor).untouched_origin()
     own = origin and (origin.source.identity, origin.offset)
     activity = f"offload {title}, {tensor.dtype} of shape {tuple(tensor.shape)}"
     notes = context.rendezvous.barrier((tensor.shape, tensor.stride(), tensor.dtype), activity, own)

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 import torch
 
 from accelerators import Accelerator
-from offload_core._checkpoint.crew import Crew
+from offload_core._checkpoint.coordinator import Coordinator
 from offload_core._errors import ConfigError, DistributedError, OffloadError, UnsupportedError
 from offload_core._paging.pager import Pager
-from offload_core._paging.remote import Peers
+from offload_core._paging.peers import Peers
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
 from offload_core._ranks import budget, ops
@@ -34,12 +34,12 @@ from offload_core._ranks.storage import Context, storage_of
 from offload_core._settings import MIN_BUDGET_BYTES
 from offload_core._sizes import round_up
 from offload_core._storage.swap import SwapSpace
-from offload_core._tensor.paged import PagedTensor, is_whole_block
+from offload_core._tensor.paged import PagedTensor, handle_of, is_whole_block
 
 T = TypeVar("T")
 
 
-class DataParallel(Peers, Crew):
+class DataParallel(Peers, Coordinator):
     def __init__(
         self, accelerator: Accelerator, folders: Sequence[Path], settings: Settings, *, shards_weights: bool
     ) -> None:
@@ -76,7 +76,7 @@ class DataParallel(Peers, Crew):
     def fail(self, reason: str) -> None:
         self._rendezvous.fail(reason)
 
-    def meet(self, activity: str, note: T) -> list[T]:
+    def all_gather(self, activity: str, note: T) -> list[T]:
         self._steps.end_abandoned_step()
         return self._rendezvous.barrier(activity, activity, note)
 
@@ -87,7 +87,7 @@ class DataParallel(Peers, Crew):
     def overwriting(self, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         for tensor in tensors:
             assert isinstance(tensor, PagedTensor)
-            tensor._handle.release_dependents()
+            handle_of(tensor).release_dependents()
         with self._rendezvous.writing(("load", len(tensors)), "load a checkpoint"):
             yield [self._give_up_values(tensor) for tensor in tensors]
 
@@ -120,7 +120,7 @@ class DataParallel(Peers, Crew):
             )
         local = storage.values()
         assert isinstance(local, PagedTensor)
-        local._handle.abandon_pending()
+        handle_of(local).abandon_pending()
         storage.note_change()
         return local
 

@@ -15,7 +15,7 @@ from offload_core._tensor import clipping, creation, elementwise
 from offload_core._tensor.call import Call, op_name
 from offload_core._tensor.dispatch import Rule
 from offload_core._tensor.layout import have_same_layout
-from offload_core._tensor.paged import PagedTensor, is_ordinary, is_whole_block, paged_copy
+from offload_core._tensor.paged import PagedTensor, handle_of, is_ordinary, is_whole_block, paged_copy
 
 _MAKING_RULES = {creation.copy, creation.filled_like}
 _SINGLE_RULES = {elementwise.elementwise, elementwise.zero_, clipping.multiply, *_MAKING_RULES}
@@ -52,7 +52,7 @@ def dispatch(context: Context, call: Call, rule: Rule) -> Any:
         return run()
     for tensor in changed:
         assert isinstance(tensor, PagedTensor)
-        tensor._handle.release_dependents()
+        handle_of(tensor).release_dependents()
     with rendezvous.writing(*(("", "") if rendezvous.is_writing else _describe(call, changed))):
         result = run()
     if op_name(call.op) == "_amp_foreach_non_finite_check_and_unscale_":

@@ -13,10 +13,19 @@ from offload_core._paging.block import Access, Kind
 from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._tensor.layout import have_same_layout, is_dense
-from offload_core._tensor.paged import PagedTensor, is_whole_block, meta_like, view_of, wrap
+from offload_core._tensor.paged import (
+    PagedTensor,
+    block_of,
+    handle_of,
+    is_whole_block,
+    meta_like,
+    set_handle,
+    view_of,
+    wrap,
+)
 from offload_core._tensor.sharing import Sharing
-from offload_core._torch_private import foreach_copy
 from offload_core._tensor.weights import is_wrapper
+from offload_core._torch_private import foreach_copy
 
 params = WeakIdKeyDictionary()  # by weight, of all open engines
 
@@ -87,7 +96,7 @@ class Param(Sharing):
         assert isinstance(weight, PagedTensor)
         layout = torch.empty_like(meta_like(weight), dtype=dtype)
         storage = self.new_storage(name, layout)
-        storage.new_local(Kind.OPTIMIZER, lineage=(name, "shard", self.number))
+        storage.new_local(Kind.OPTIMIZER, stable_key=(name, "shard", self.number))
         return storage.new_tensor(layout, Kind.OPTIMIZER)
 
     def split_state(self, state: dict[str, Any]) -> None:
@@ -99,8 +108,8 @@ class Param(Sharing):
             if (storage := storage_of(value)) is None or not have_same_layout(value, self.weight):
                 state[name] = self.new_state(name, value.dtype)
                 self.own_part(state[name], changes=True).copy_(self.own_part(self.laid_like_weight(value)))
-            elif isinstance(storage.local, PagedTensor) and storage.local._handle.block.kind is Kind.OTHER:
-                storage.local._handle.block.kind, storage.title = (
+            elif isinstance(storage.local, PagedTensor) and block_of(storage.local).kind is Kind.OTHER:
+                block_of(storage.local).kind, storage.title = (
                     Kind.OPTIMIZER,
                     f"the {name} of {self.title}",
                 )
@@ -125,11 +134,15 @@ class Param(Sharing):
         """A weight that every rank has whole passes for a sharded one, so that each updates only its share."""
         weight = self.weight
         assert isinstance(weight, PagedTensor)
-        if self._update is None or self._update[0]._handle is not weight._handle:
-            whole, storage = wrap(weight._handle, weight, weight.device), self.new_storage("update", weight)
+        if self._update is None or handle_of(self._update[0]) is not handle_of(weight):
+            whole, storage = (
+                wrap(handle_of(weight), weight, weight.device),
+                self.new_storage("update", weight),
+            )
             storage.local = self.context.own_slice(whole)
             self._update = whole, storage, storage.new_tensor(weight, Kind.PARAMETERS)
-        weight._handle, self._update[1].is_in_use = self._update[2]._handle, True
+        set_handle(weight, handle_of(self._update[2]))
+        self._update[1].is_in_use = True
         self._update[1].note_change()
         self.join_bucket()
 
@@ -138,8 +151,8 @@ class Param(Sharing):
         weight = self.weight
         assert isinstance(weight, PagedTensor) and self._update is not None
         whole, storage, sharded = self._update
-        if weight._handle is sharded._handle:
-            weight._handle = whole._handle
+        if handle_of(weight) is handle_of(sharded):
+            set_handle(weight, handle_of(whole))
             # Not `copy_`, by which the same pages are read to be sent: prefetching could not tell the two apart.
-            foreach_copy([weight.data], [view_of(weight, weight, sharded._handle)])
+            foreach_copy([weight.data], [view_of(weight, weight, handle_of(sharded))])
         storage.is_in_use, storage.gathered = False, None

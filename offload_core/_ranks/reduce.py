@@ -20,7 +20,7 @@ from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._sizes import MIB
 from offload_core._tensor.layout import flattened
-from offload_core._tensor.paged import PagedTensor, is_ordinary, note_norm, paged_copy
+from offload_core._tensor.paged import PagedTensor, handle_of, is_ordinary, note_norm, paged_copy
 from offload_core._tensor.passes import untraced
 
 _ALL_REDUCE_BYTES = 256 * MIB
@@ -142,10 +142,10 @@ class Reducer:
         return storage
 
     def _paged(self, param: Param, gradient: torch.Tensor) -> torch.Tensor:
-        pager, lineage = self._context.pager, ("whole gradient", param.number)
+        pager, stable_key = self._context.pager, ("whole gradient", param.number)
         if not is_ordinary(gradient):
             return gradient
-        return paged_copy(pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage)
+        return paged_copy(pager, gradient, gradient.device, kind=Kind.GRADIENTS, stable_key=stable_key)
 
     def _hold(self, param: Param, gradient: torch.Tensor | None) -> None:
         assert gradient is not None
@@ -157,7 +157,7 @@ class Reducer:
         self._ensure_storage(param)
         weight = param.weight
         if isinstance(weight, PagedTensor) and weight._take_gradient is not None:  # it is about to be updated
-            weight._handle.release_dependents()
+            handle_of(weight).release_dependents()
             if (storage := storage_of(weight)) is not None:
                 storage.is_in_use = False
 
@@ -237,7 +237,11 @@ class Reducer:
         pager, means = self._context.pager, wait().div_(self._collectives.size).to(self._context.pager.device)
         sizes = [param.own_numel for param in batch] if len(batch) > 1 else [len(means)]
         for param, total in zip(batch, means.split(sizes), strict=True):
-            weight, storage, lineage = param.weight, self._storage(param), ("gradient", "shard", param.number)
+            weight, storage, stable_key = (
+                param.weight,
+                self._storage(param),
+                ("gradient", "shard", param.number),
+            )
             assert isinstance(weight, PagedTensor)
             if storage is None:  # a hook has dropped it
                 continue
@@ -246,7 +250,9 @@ class Reducer:
             if is_all_of_it := storage.local is None and start == 0 and is_last:
                 storage.local = mean
             else:
-                local = storage.new_local(Kind.GRADIENTS, lineage) if storage.local is None else storage.local
+                local = (
+                    storage.new_local(Kind.GRADIENTS, stable_key) if storage.local is None else storage.local
+                )
                 local[start : start + len(mean)].add_(mean)
             if not is_last:
                 continue
@@ -257,7 +263,9 @@ class Reducer:
                 storage.local = None
                 continue
             if is_all_of_it:
-                storage.local = paged_copy(pager, mean, pager.device, kind=Kind.GRADIENTS, lineage=lineage)
+                storage.local = paged_copy(
+                    pager, mean, pager.device, kind=Kind.GRADIENTS, stable_key=stable_key
+                )
             if len(mean) == count and isinstance(storage.local, PagedTensor):
                 note_norm(storage.local, storage.local)
 
@@ -285,4 +293,4 @@ def _on_addend(reference: "weakref.ref[Param]", _: torch.Tensor) -> None:
 
 
 def _is_refused(tensor: PagedTensor) -> bool:
-    return (pending := tensor._handle.pending) is not None and not pending.can_resolve()
+    return (pending := handle_of(tensor).pending) is not None and not pending.can_resolve()

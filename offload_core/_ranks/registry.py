@@ -21,7 +21,7 @@ from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, storage_of
 from offload_core._sizes import MIB
 from offload_core._tensor.convert import offload_module
-from offload_core._tensor.paged import PagedTensor, paged_copy
+from offload_core._tensor.paged import PagedTensor, block_of, handle_of, paged_copy
 from offload_core._tensor.passes import ModuleHook, untraced
 from offload_core._tensor.weights import is_pageable, named_buffers, named_weights
 
@@ -58,7 +58,7 @@ class Registry:
         waiting, self._newborn = self._newborn, []
         for owner, reference in waiting:
             if isinstance(weight := reference(), PagedTensor):
-                if owner == id(module) or self._context.pager.is_lent(weight._handle.block):
+                if owner == id(module) or self._context.pager.is_aliased(block_of(weight)):
                     self._newborn.append((owner, reference))
                 else:
                     self.shard(weight, "a weight")
@@ -71,8 +71,8 @@ class Registry:
             with torch.inference_mode(False), torch.no_grad():
                 if can_shard(self._context, weight):
                     storage = scatter(self._context, next(self._numbers), title, weight)
-                    self._context.pager.give_away(weight._handle, storage)
-                    storage.live_with(weight._handle)
+                    handle_of(weight).give_away(storage)
+                    storage.live_with(handle_of(weight))
 
     def register_additions(self, module: nn.Module, root: nn.Module) -> None:
         """Parameters that were added since, such as LoRA's, must start alike and be averaged too."""
@@ -147,11 +147,11 @@ class _AdditionsHook(ModuleHook):
 def _own_weights(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Without the aliases that a quantized weight has among its parts."""
     weights = [(name, w) for name, w in named_weights(module).items() if _has_values(w)]
-    handles = {w._handle for _, w in weights if isinstance(w, PagedTensor) and w._is_param}
+    handles = {handle_of(w) for _, w in weights if isinstance(w, PagedTensor) and w._is_param}
     return [
         (name, w)
         for name, w in weights
-        if not isinstance(w, PagedTensor) or w._is_param or w._handle not in handles
+        if not isinstance(w, PagedTensor) or w._is_param or handle_of(w) not in handles
     ]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from offload_core._errors import DistributedError
 from offload_core._tensor.layout import CPU, first_byte
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, handle_of
 
 
 class Piece(NamedTuple):
@@ -52,7 +52,7 @@ class Shard:
     @property
     def is_worth_sending(self) -> bool:
         """Along with others, though nobody has asked for it."""
-        work = self.local._handle.pending if isinstance(self.local, PagedTensor) else None
+        work = handle_of(self.local).pending if isinstance(self.local, PagedTensor) else None
         return self.is_in_use and self.local is not None and (work is None or work.can_resolve())
 
     def has_gathered(self, start: int, stop: int) -> bool:
@@ -79,9 +79,9 @@ class Shard:
         """A copy on the host, for any thread. It goes around the caches."""
         memory = torch.empty(sum(map(len, parts)), dtype=torch.uint8, device=CPU)
         if isinstance(local := self.local, PagedTensor):
-            handle, shift = local._handle, first_byte(local) - self.share.start * local.itemsize
+            handle, shift = handle_of(local), first_byte(local) - self.share.start * local.itemsize
             pieces = zip(parts, memory.split(list(map(len, parts))), strict=True)
-            handle.pager.read_newest(handle, [(part.start + shift, place) for part, place in pieces if part])
+            handle.read_newest([(part.start + shift, place) for part, place in pieces if part])
             return memory
         raise DistributedError(f"{self.title} has not been averaged yet")
 

@@ -18,7 +18,7 @@ from offload_core._ranks.param import Param, params
 from offload_core._ranks.reduce import Reducer
 from offload_core._ranks.registry import Registry
 from offload_core._ranks.storage import Context, storage_of
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, handle_of
 from offload_core._tensor.passes import untraced
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class Steps:
         trained = [param for param in own if param.weight.grad is not None]
         for param in trained:
             if isinstance(weight := param.weight, PagedTensor) and param.is_split:
-                weight._handle.release_dependents()
+                handle_of(weight).release_dependents()
                 self._registry.shard(weight, param.title)  # its `.data` may have been replaced
                 param.join_bucket()
                 if (storage := storage_of(weight)) is not None:  # its room may be needed for new state

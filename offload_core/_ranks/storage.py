@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from offload_core._paging.block import Access, Kind, Origin, Span, Window
-from offload_core._paging.handle import Handle
+from offload_core._paging.block import Access, Kind, Origin, Remote, Span, Window
+from offload_core._paging.handle import Handle, new_absent_block
 from offload_core._paging.pager import Pager
-from offload_core._paging.remote import Remote
 from offload_core._ranks.all_gather import AllGather
 from offload_core._ranks.collectives import Collectives
 from offload_core._ranks.rendezvous import Rendezvous
@@ -21,7 +20,7 @@ from offload_core._ranks.schedule import Patience
 from offload_core._ranks.shard import Shard, share_of
 from offload_core._sizes import KIB, MIB
 from offload_core._tensor.layout import CPU, flattened
-from offload_core._tensor.paged import PagedTensor, new_paged, wrap
+from offload_core._tensor.paged import PagedTensor, block_of, handle_of, new_paged, wrap
 from offload_core._torch_private import in_backward
 
 
@@ -68,7 +67,7 @@ class ShardedStorage(Shard, Remote):
         """The tensor that this is the bytes of, with the strides of a dense one."""
         pager = self.context.pager
         layout = torch.empty_strided(like.shape, like.stride(), dtype=self.dtype, device="meta")
-        handle = pager.new_absent_block(layout.nbytes, layout.shape, layout.itemsize, None)
+        handle = new_absent_block(pager, layout.nbytes, layout.shape, layout.itemsize, None)
         handle.block.kind, handle.block.remote = kind, self
         self.live_with(handle)
         return wrap(handle, layout, pager.device)
@@ -77,12 +76,16 @@ class ShardedStorage(Shard, Remote):
         self.context.rendezvous.shards[self.name] = self
         weakref.finalize(handle, self._drop, self.context.step).atexit = False
 
-    def new_local(self, kind: Kind, lineage: Hashable = None, origin: Origin | None = None) -> torch.Tensor:
+    def new_local(
+        self, kind: Kind, stable_key: Hashable = None, origin: Origin | None = None
+    ) -> torch.Tensor:
         """Give the shard zeros, or the bytes at `origin`."""
         pager = self.context.pager
         like = torch.empty(self.share.stop - self.share.start, dtype=self.dtype, device="meta")
-        self.local = new_paged(pager, like, pager.device, kind=kind, lineage=lineage, origin=origin)
-        self.local._handle.has_had_gradient = True  # so that no function of it is left to be computed later
+        self.local = new_paged(pager, like, pager.device, kind=kind, stable_key=stable_key, origin=origin)
+        handle_of(
+            self.local
+        ).has_had_gradient = True  # so that no function of it is left to be computed later
         return self.local
 
     @property
@@ -97,8 +100,8 @@ class ShardedStorage(Shard, Remote):
         """This rank's share of a tensor that spans these bytes."""
         assert isinstance(tensor, PagedTensor)
         if access is Access.OVERWRITE:
-            tensor._handle.prepare_to_overwrite()
-        tensor._handle.bring_up_to_date()
+            handle_of(tensor).prepare_to_overwrite()
+        handle_of(tensor).bring_up_to_date()
         local = self.values()
         if access is not Access.READ:
             self.note_change()
@@ -152,14 +155,14 @@ class ShardedStorage(Shard, Remote):
                 memory = torch.empty(len(chunk), dtype=torch.uint8, device=CPU)
                 self.read([(index * context.chunk_bytes, memory)])
                 chunk.copy_(memory)
-            context.whole_copies[self.piece()] = copy._handle
+            context.whole_copies[self.piece()] = handle_of(copy)
         return context.whole_copies[self.piece()]
 
     def _check_readable(self) -> None:
         """A refusal is this rank's own error, and need not end the others."""
         local = self.values()
-        if isinstance(local, PagedTensor) and (work := local._handle.pending) and not work.can_resolve():
-            work.resolve(local._handle)
+        if isinstance(local, PagedTensor) and (work := handle_of(local).pending) and not work.can_resolve():
+            work.resolve(handle_of(local))
 
     def _drop(self, born_in_step: object) -> None:
         self.is_in_use, self.gathered, shards = False, None, self.context.rendezvous.shards
@@ -169,5 +172,5 @@ class ShardedStorage(Shard, Remote):
 
 
 def storage_of(tensor: object) -> ShardedStorage | None:
-    remote = tensor._handle.block.remote if isinstance(tensor, PagedTensor) else None
+    remote = block_of(tensor).remote if isinstance(tensor, PagedTensor) else None
     return remote if isinstance(remote, ShardedStorage) else None

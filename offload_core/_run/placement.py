@@ -35,7 +35,7 @@ from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._sizes import format_size
 from offload_core._tensor.convert import provisional
 from offload_core._tensor.layout import CPU
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, handle_of, pager_of
 from offload_core._tensor.weights import is_pageable, is_wrapper, with_parts
 
 _ANY_DEVICE = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -73,10 +73,10 @@ class Placement:
             )  # transformers' own rule
             engine = self.shared_engine() if is_zero3 else self._engine(device)
             is_unplaced = kwargs.get("device_map") is None and not is_zero3
-            wish = Request(engine._pager, True, get_accelerator().device, is_unplaced)
+            request = Request(engine._pager, True, get_accelerator().device, is_unplaced)
             try:
                 with contextlib.suppress(QuantizedError), _paused():
-                    with engine.init(), requesting(wish):
+                    with engine.init(), requesting(request):
                         loaded = from_pretrained(*args, **{**kwargs, "device_map": None})
                     self.count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
                     return loaded
@@ -138,9 +138,7 @@ class Placement:
         return (
             self._is_active()
             and all(
-                weight._handle.pager in provisional
-                if isinstance(weight, PagedTensor)
-                else is_pageable(weight)
+                pager_of(weight) in provisional if isinstance(weight, PagedTensor) else is_pageable(weight)
                 for weight in weights
             )
             and any(weight.nbytes >= MIN_PAGED_BYTES for weight in weights)
@@ -156,7 +154,7 @@ class Placement:
         return _with_index(device) == own
 
     def _home_of(self, module: nn.Module) -> Engine | None:
-        pagers = {weight._handle.pager for weight in _weights_of(module) if isinstance(weight, PagedTensor)}
+        pagers = {pager_of(weight) for weight in _weights_of(module) if isinstance(weight, PagedTensor)}
         return next((engine for engine in list(self._engines.values()) if engine._pager in pagers), None)
 
     def _engine(self, device: torch.device, *, is_shared: bool = False) -> Engine:
@@ -181,7 +179,7 @@ class Placement:
         report, weights = self._report, [w for w in _weights_of(module) if isinstance(w, PagedTensor)]
         if not weights:
             return
-        weights = list({weight._handle: weight for weight in reversed(weights)}.values())
+        weights = list({handle_of(weight): weight for weight in reversed(weights)}.values())
         new = [weight for weight in weights if weight not in self._counted]
         self._counted.update(dict.fromkeys(new))
         report.nbytes += sum(weight.nbytes for weight in new)

@@ -18,7 +18,7 @@ from accelerators import Stream
 from offload_core import _torch_private
 from offload_core._errors import StorageError
 from offload_core._paging.block import Kind
-from offload_core._paging.handle import Handle
+from offload_core._paging.handle import Handle, new_block
 from offload_core._paging.pager import Pager
 from offload_core._paging.spill import Spill, Transfer
 from offload_core._sizes import MIB
@@ -117,7 +117,7 @@ class Activations:
         storage, pager = saved.storage, self._pager
         with pager.guard.lock:
             if storage is not None and storage.memory is None:
-                self._bring_back(storage)
+                self._reload(storage)
             tensor = (
                 saved.tensor if storage is None else saved.tensor.detach()
             )  # which keeps it from being paged
@@ -167,7 +167,7 @@ class Activations:
     def _send(self, storage: _Storage) -> None:
         pager, memory = self._pager, storage.memory
         assert memory is not None
-        handle = pager.new_block(storage.nbytes, (storage.nbytes // 4,), 4, kind=Kind.ACTIVATIONS)
+        handle = new_block(pager, storage.nbytes, (storage.nbytes // 4,), 4, kind=Kind.ACTIVATIONS)
         self._largest_bytes = max(self._largest_bytes, storage.nbytes)
         with pager.guard.exclusive():
             self._spill.send(memory, storage.stream, handle, storage.position)
@@ -184,7 +184,7 @@ class Activations:
             del memory
             pager.heap.note_turnover(storage.nbytes)
 
-    def _bring_back(self, storage: _Storage) -> None:
+    def _reload(self, storage: _Storage) -> None:
         assert storage.handle is not None
         pager = self._pager
         with pager.guard.exclusive():

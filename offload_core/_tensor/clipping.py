@@ -49,7 +49,7 @@ def multiply(call: Call, copies: dict[int, torch.Tensor] | None = None) -> Any:
         factor = copies[id(factor)] if id(factor) in copies else copies.setdefault(id(factor), factor.clone())
     if (is_scalar and not factor.is_cpu) or factor != 1:
         Scaling(tensor, factor)
-        if tensor._handle.pager.is_lent(tensor._handle.block):
+        if tensor._handle.pager.is_aliased(tensor._handle.block):
             tensor._handle.bring_up_to_date()
     return tensor
 

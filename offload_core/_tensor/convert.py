@@ -74,7 +74,7 @@ def offload_module(pager: Pager, module: nn.Module, page: Page | None = None) ->
                 _place(pager, tensor)
                 if isinstance(tensor, PagedTensor) and tensor in buffers:
                     tensor._handle.is_buffer = True
-    pager.collect_loans()
+    pager.collect_aliases()
     report_unpaged(module, pager.settings.min_paged_bytes)
     note_widths(pager, module)
     watch_forward(pager, module)

@@ -54,7 +54,9 @@ def _paged_if_like(result: Any, call: Call, lead: PagedTensor) -> Any:
         and (result.shape, result.device) == (lead.shape, lead.device)
         and is_worth_paging(pager, result)
     ):
-        return paged_copy(pager, result, lead.device, lineage=(call.op, lead._handle.block.key), is_ours=True)
+        return paged_copy(
+            pager, result, lead.device, stable_key=(call.op, lead._handle.block.key), is_ours=True
+        )
     return result
 
 
@@ -86,7 +88,9 @@ def join(call: Call) -> Any:
     layout = call.invoke([meta_like(part) for part in parts])
     if not is_worth_paging(first._handle.pager, layout):
         return run(call)
-    result = new_paged(first._handle.pager, layout, first.device, lineage=(call.op, first._handle.block.key))
+    result = new_paged(
+        first._handle.pager, layout, first.device, stable_key=(call.op, first._handle.block.key)
+    )
     stacked = op_name(call.op) == "stack"
     places = result.unbind(dim) if stacked else result.split([part.size(dim) for part in parts], dim)
     for place, part in zip(places, parts, strict=True):
@@ -108,4 +112,4 @@ def _paged_like(call: Call) -> PagedTensor | None:
     layout = torch.empty_like(meta_like(template), dtype=options.get("dtype"), memory_format=memory_format)
     if not is_worth_paging(pager, layout):
         return None
-    return new_paged(pager, layout, device, lineage=(call.op, template._handle.block.key))
+    return new_paged(pager, layout, device, stable_key=(call.op, template._handle.block.key))

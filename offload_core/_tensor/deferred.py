@@ -145,7 +145,7 @@ class Deferred(_TileWork):
             self._in_tiles
             and len(self._set_aside) == len(self._tensors)
             and all(
-                handle.pager is self.pager and not self.pager.is_lent(handle.block)
+                handle.pager is self.pager and not self.pager.is_aliased(handle.block)
                 for handle in self._set_aside
             )
         )

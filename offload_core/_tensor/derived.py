@@ -12,7 +12,7 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind, Window
-from offload_core._paging.handle import Handle, Recomputed
+from offload_core._paging.handle import Handle, Recomputed, new_absent_block
 from offload_core._paging.pager import Pager
 from offload_core._tensor.call import Call, budget_of, op_name, resident
 from offload_core._tensor.layout import (
@@ -153,7 +153,7 @@ def _are_usual(call: Call, lead: PagedTensor) -> bool:
     return (
         all(isinstance(t, PagedTensor) or is_ordinary(t) for t in call.tensors)
         and all(t.device == lead.device or (t.is_cpu and t.dim() == 0) for t in call.tensors)
-        and all(t._handle.pager is pager and not t._handle.block.is_lent for t in call.paged)
+        and all(t._handle.pager is pager and not t._handle.block.is_aliased for t in call.paged)
         and not any(t.is_conj() or t.is_neg() for t in call.tensors)
         and lead.numel() > 1
         and _depth(call) < _MAX_DEPTH
@@ -209,6 +209,6 @@ def _extend(call: Call, target: PagedTensor) -> PagedTensor | None:
 
 def _new_handle(pager: Pager, derivation: Derivation) -> Handle:
     layout = derivation.layout
-    handle = pager.new_absent_block(layout.nbytes, layout.shape, layout.itemsize, derivation)
+    handle = new_absent_block(pager, layout.nbytes, layout.shape, layout.itemsize, derivation)
     handle.block.kind = Kind.OTHER
     return handle

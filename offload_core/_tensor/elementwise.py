@@ -235,7 +235,7 @@ def _overlaps_another(target: torch.Tensor, operands: Sequence[PagedTensor]) -> 
 
 
 def _out_of_place(call: Call, lead: PagedTensor, *, paged_result: bool) -> Any:
-    pager, lineage = lead._handle.pager, (call.op, lead._handle.block.key)
+    pager, stable_key = lead._handle.pager, (call.op, lead._handle.block.key)
     output: torch.Tensor | None = None
     in_list = False
     for cut in _plan(call, lead):
@@ -245,13 +245,15 @@ def _out_of_place(call: Call, lead: PagedTensor, *, paged_result: bool) -> Any:
         if cut is whole:
             is_copied = paged_result and not isinstance(tile, PagedTensor)
             output = (
-                paged_copy(pager, tile, lead.device, lineage=lineage, is_ours=True) if is_copied else tile
+                paged_copy(pager, tile, lead.device, stable_key=stable_key, is_ours=True)
+                if is_copied
+                else tile
             )
             break
         if output is None:
             layout = torch.empty_like(meta_like(lead), dtype=tile.dtype)
             if paged_result:
-                output = new_paged(pager, layout, lead.device, lineage=lineage)
+                output = new_paged(pager, layout, lead.device, stable_key=stable_key)
             else:
                 output = torch.empty_like(layout, device=lead.device)
         cut(output).copy_(tile)

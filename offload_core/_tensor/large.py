@@ -72,7 +72,7 @@ def _zero_gradient(weight: PagedTensor, role: str, place: Place) -> torch.Tensor
         # Not a view, which autograd would not add to in place.
         return torch.frombuffer(memory, dtype=weight.dtype).resize_(weight.shape)
     return new_paged(
-        handle.pager, weight, weight.device, kind=Kind.GRADIENTS, lineage=(role, handle.block.key)
+        handle.pager, weight, weight.device, kind=Kind.GRADIENTS, stable_key=(role, handle.block.key)
     )
 
 
@@ -161,14 +161,19 @@ class _Embedding(torch.autograd.Function):
         place = _placing(handle.pager, ctx.weight.device).of_rows(ctx.weight.nbytes)
         if place is Place.CACHE:
             handle.pager.make_room_on_device(ctx.weight.nbytes)
-            whole, lineage = (
+            whole, stable_key = (
                 sum_by_row(upstream, indices, row_count, padding, by_frequency),
                 ("embedding", handle.block.key),
             )
             return (
                 None,
                 paged_copy(
-                    handle.pager, whole, whole.device, kind=Kind.GRADIENTS, lineage=lineage, is_ours=True
+                    handle.pager,
+                    whole,
+                    whole.device,
+                    kind=Kind.GRADIENTS,
+                    stable_key=stable_key,
+                    is_ours=True,
                 ),
                 None,
             )

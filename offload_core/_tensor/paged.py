@@ -6,7 +6,6 @@ Ops reach `dispatch`. What torch does outside the dispatcher, with a raw address
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, cast
 
@@ -14,8 +13,8 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
-from offload_core._paging.block import Access, Kind, Origin, Span, Window
-from offload_core._paging.handle import Handle, Refusal
+from offload_core._paging.block import Access, Block, Kind, Origin, Span, Window
+from offload_core._paging.handle import Handle, Refusal, adopted_block, new_absent_block, new_block
 from offload_core._paging.pager import Pager
 from offload_core._tensor.addresses import held_by_call, is_asked_by_saver
 from offload_core._tensor.layout import byte_range, first_byte, flat_bytes, is_dense
@@ -40,6 +39,7 @@ class PagedTensor(torch.Tensor):
     _handle: Handle
     _view_class: ClassVar[type[PagedTensor]]  # of its views and copies
     _own_class: ClassVar[type[torch.Tensor] | None] = None  # the subclass of Parameter that it stands for
+    _dispatch: ClassVar[Callable[[Op, Sequence[Any], dict[str, Any]], Any]]  # the package sets it
     _is_param = False  # what `isinstance(tensor, nn.Parameter)` asks of a subclass
     _pages_gradient = False
     _sharing: Sharing | None = None
@@ -57,7 +57,7 @@ class PagedTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Op, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _dispatcher()(op, args, kwargs or {})
+        return PagedTensor._dispatch(op, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
@@ -105,7 +105,7 @@ class PagedTensor(torch.Tensor):
     @untraced
     def untyped_storage(self) -> torch.UntypedStorage:
         # A saver asks for this again and again, and mostly only to compare it.
-        return self._handle.pager.lend(self._handle, only_reads=is_asked_by_saver(), checks_again=False)
+        return self._handle.alias_on_host(only_reads=is_asked_by_saver(), checks_again=False)
 
     @untraced
     def data_ptr(self) -> int:
@@ -116,7 +116,7 @@ class PagedTensor(torch.Tensor):
                 held[key] = _for_kernel(self)
             return int(held[key].data_ptr())
         storage = _host_storage(self) if is_saving else _real_storage(self)
-        self._handle.pager.hold_for_address(self._handle, for_long=not is_saving)
+        self._handle.hold_for_address(for_long=not is_saving)
         return storage.data_ptr() + first_byte(self)
 
     @untraced
@@ -201,14 +201,6 @@ PagedTensor._view_class = PagedTensor
 _torch_private.never_compile(PagedTensor.__torch_dispatch__)
 
 
-@functools.cache
-def _dispatcher() -> Callable[[Op, Sequence[Any], dict[str, Any]], Any]:
-    # The rules are built on this module.
-    from offload_core._tensor.dispatch import dispatch
-
-    return dispatch
-
-
 def wrap(
     handle: Handle, layout: torch.Tensor, device: torch.device, cls: type[PagedTensor] = PagedTensor
 ) -> PagedTensor:
@@ -220,6 +212,23 @@ def wrap(
     tensor = _torch_private.make_wrapper(cls, layout, device, handle.block.nbytes)
     tensor._handle = handle
     return tensor
+
+
+def handle_of(tensor: PagedTensor) -> Handle:
+    return tensor._handle
+
+
+def block_of(tensor: PagedTensor) -> Block:
+    return tensor._handle.block
+
+
+def pager_of(tensor: PagedTensor) -> Pager:
+    return tensor._handle.pager
+
+
+def set_handle(tensor: PagedTensor, handle: Handle) -> None:
+    """Give the tensor another block of the same layout. Its views keep the old one."""
+    tensor._handle = handle
 
 
 def view_of(tensor: PagedTensor, layout: torch.Tensor, handle: Handle | None = None) -> PagedTensor:
@@ -250,12 +259,12 @@ def new_paged(
     device: torch.device,
     *,
     kind: Kind = Kind.OTHER,
-    lineage: Hashable | None = None,
+    stable_key: Hashable | None = None,
     origin: Origin | None = None,
 ) -> PagedTensor:
     """Zeros, or the bytes at `origin`, with the dtype, shape and strides of a dense tensor."""
-    handle = pager.new_block(
-        like.nbytes, like.shape, like.itemsize, kind=kind, lineage=lineage, origin=origin
+    handle = new_block(
+        pager, like.nbytes, like.shape, like.itemsize, kind=kind, stable_key=stable_key, origin=origin
     )
     return wrap(
         handle, torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta"), device
@@ -266,7 +275,7 @@ def absent_like(tensor: PagedTensor, refusal: Refusal) -> PagedTensor:
     """A tensor that takes no memory or swap space, and raises if it is used before it is overwritten."""
     is_its_own_layout = is_whole_block(tensor) and not (tensor.is_conj() or tensor.is_neg())
     layout = tensor if is_its_own_layout else torch.empty_like(meta_like(tensor))
-    handle = tensor._handle.pager.new_absent_block(layout.nbytes, layout.shape, layout.itemsize, refusal)
+    handle = new_absent_block(tensor._handle.pager, layout.nbytes, layout.shape, layout.itemsize, refusal)
     return wrap(handle, layout, tensor.device)
 
 
@@ -276,14 +285,14 @@ def paged_copy(
     device: torch.device,
     *,
     kind: Kind = Kind.OTHER,
-    lineage: Hashable | None = None,
+    stable_key: Hashable | None = None,
     is_ours: bool = False,
 ) -> PagedTensor:
     """If `is_ours`, nobody will write to `plain` again, so on a device the result takes over its memory."""
     plain = plain.detach().resolve_conj().resolve_neg()
     if not is_dense(plain):
         plain = plain.clone()
-    paged = new_paged(pager, plain, device, kind=kind, lineage=lineage)
+    paged = new_paged(pager, plain, device, kind=kind, stable_key=stable_key)
     pager.write(note_use(pager, "fill"), paged._handle.block, flat_bytes(plain), is_ours=is_ours)
     return paged
 
@@ -306,8 +315,8 @@ def adopt(pager: Pager, plain: torch.Tensor, kind: Kind) -> PagedTensor:
             f"on {plain.device}. Replace the parameter in its module instead."
         )
     if plain.numel() == 0:
-        return wrap(pager.new_block(1, (), 1, kind=kind), plain, plain.device)
-    return wrap(pager.adopt(plain, kind), plain, plain.device)
+        return wrap(new_block(pager, 1, (), 1, kind=kind), plain, plain.device)
+    return wrap(adopted_block(pager, plain, kind), plain, plain.device)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -379,9 +388,9 @@ def _page_gradient(parameter: torch.Tensor) -> None:
         has_norm = is_whole_block(paged) and all(page.buffer for page in paged._handle.block.pages)
         has_norm = has_norm and paged.nbytes <= pager.settings.device_bytes and not paged.requires_grad
     elif is_ordinary(gradient) and not gradient.requires_grad and gradient.numel():
-        has_norm, lineage = is_dense(gradient), ("gradient", key)
+        has_norm, stable_key = is_dense(gradient), ("gradient", key)
         # A copy: autograd may have given the same memory to another weight, or taken it from the program.
-        paged = paged_copy(pager, gradient, gradient.device, kind=Kind.GRADIENTS, lineage=lineage)
+        paged = paged_copy(pager, gradient, gradient.device, kind=Kind.GRADIENTS, stable_key=stable_key)
         parameter.grad = paged
     else:
         return
@@ -404,16 +413,16 @@ def note_norm(gradient: PagedTensor, values: torch.Tensor) -> None:
 
 
 def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:
-    return _host_storage(tensor) if tensor.is_cpu else tensor._handle.pager.lend_on_device(tensor._handle)
+    return _host_storage(tensor) if tensor.is_cpu else tensor._handle.alias_on_device()
 
 
 def _for_kernel(tensor: PagedTensor) -> torch.Tensor:
     """Device memory with the tensor's bytes. Any but a packed weight may be written, and so is copied back later."""
     handle, pager, block = tensor._handle, tensor._handle.pager, tensor._handle.block
-    pager.collect_loans()
+    pager.collect_aliases()
     is_packed = tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
     if not is_packed or block.kind is not Kind.PARAMETERS or handle.is_buffer:
-        return plain_over(Window(pager.lend_on_device(handle, until_next_pass=False), 0), tensor)
+        return plain_over(Window(handle.alias_on_device(until_next_pass=False), 0), tensor)
     handle.bring_up_to_date()
     label, span = note_use(pager, "address"), Span(block, *byte_range(tensor), Access.READ, on_device=True)
     if block.remote is not None:
@@ -425,7 +434,7 @@ def _for_kernel(tensor: PagedTensor) -> torch.Tensor:
 
 @untraced
 def _host_storage(tensor: PagedTensor) -> torch.UntypedStorage:
-    return tensor._handle.pager.lend(tensor._handle, only_reads=is_asked_by_saver())
+    return tensor._handle.alias_on_host(only_reads=is_asked_by_saver())
 
 
 def _on_host(tensor: PagedTensor) -> torch.Tensor:
@@ -441,7 +450,7 @@ def _dress_like(tensor: PagedTensor, plain: torch.Tensor) -> torch.Tensor:
 
 def _copy_block(tensor: PagedTensor) -> Handle:
     block, pager = tensor._handle.block, tensor._handle.pager
-    handle = pager.new_block(block.nbytes, tensor.shape, tensor.itemsize, kind=block.kind)
+    handle = new_block(pager, block.nbytes, tensor.shape, tensor.itemsize, kind=block.kind)
     handle.is_buffer = tensor._handle.is_buffer
     everything = torch.empty(block.nbytes, dtype=torch.uint8, device="meta")
     view_of(tensor, everything, handle).copy_(view_of(tensor, everything))

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from offload_core._errors import UnsupportedError
-from offload_core._paging.order import Pass
 from offload_core._paging.pager import Pager
+from offload_core._paging.trace import Pass
 from offload_core._torch_private import after_backward, in_backward, is_transform_active
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -38,7 +38,7 @@ def reduce_each(call: Call) -> Any:
 
 
 def _mapped(tensor: PagedTensor) -> torch.Tensor:
-    return plain_over(Window(tensor._handle.pager.lend(tensor._handle, only_reads=True), 0), tensor)
+    return plain_over(Window(tensor._handle.alias_on_host(only_reads=True), 0), tensor)
 
 
 def _to_device(result: Any, device: torch.device) -> Any:

@@ -99,8 +99,8 @@ def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any], *, is_product: boo
             guard.is_busy = False
             if guard.peers is not None and device is not None:
                 device.link.mark_end_of_work()
-            if pager.loans.may_be_mapped:
-                pager.loans.quiet_for_mappings()
+            if pager.aliases.may_be_mapped:
+                pager.aliases.quiet_for_mappings()
 
 
 def _view(buffer: Buffer, tensor: PagedTensor) -> torch.Tensor:

@@ -43,10 +43,10 @@ def snapshot(tensor: torch.Tensor) -> Snapshot:
         handle.bring_up_to_date()
     if handle.dependents and isinstance(shared := handle.dependents.get(_layout(tensor)), Snapshot):
         return shared
-    # A view, because the caller's tensor may be given other data. Lent memory can be written unnoticed.
+    # A view, because the caller's tensor may be given other data. Aliased memory can be written unnoticed.
     view = view_of(tensor, tensor)
     taken = Snapshot(view)
-    taken._follow(_paged_copy(view) if handle.pager.is_lent(handle.block) else view)
+    taken._follow(_paged_copy(view) if handle.pager.is_aliased(handle.block) else view)
     return taken
 
 

@@ -38,7 +38,7 @@ def page_in_place(pager: Pager, tensor: torch.Tensor, kind: Kind = Kind.PARAMETE
             if not isinstance(part, PagedTensor):  # it may be listed twice
                 become(part, adopt(pager, part.detach(), kind))
         if parts:
-            pager.collect_loans()
+            pager.collect_aliases()
 
 
 def become(tensor: torch.Tensor, value: torch.Tensor) -> None:

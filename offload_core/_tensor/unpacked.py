@@ -8,7 +8,7 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind, Window
-from offload_core._paging.handle import Handle, Recomputed
+from offload_core._paging.handle import Handle, Recomputed, new_absent_block
 from offload_core._tensor.call import resident
 from offload_core._tensor.derived import lacks_room
 from offload_core._tensor.paged import PagedTensor, paged_copy, plain_copy, wrap
@@ -60,7 +60,7 @@ def unpacked(unpack: Unpack, packed: Tensors, name: str) -> Tensors:
         return results | {name: paged_copy(pager, values, lead.device, kind=Kind.PARAMETERS)}
     layout = torch.empty_like(values, device="meta")
     work = _Unpacking(lambda plain: {name: _dense(unpack(plain)[name], layout)}, packed, name, layout)
-    handle = pager.new_absent_block(layout.nbytes, layout.shape, layout.itemsize, work)
+    handle = new_absent_block(pager, layout.nbytes, layout.shape, layout.itemsize, work)
     handle.block.kind = Kind.PARAMETERS
     return results | {name: wrap(handle, layout, lead.device)}
 

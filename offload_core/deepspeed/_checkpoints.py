@@ -63,8 +63,8 @@ def find(root: Path, tag: str | None) -> Path | None:
 
 def on_first_rank(engine: Engine, activity: str, write: Callable[[], None]) -> None:
     """All ranks return once it is done, and all raise if it fails or if one of them does not come."""
-    crew = engine._crew
-    crew.each(activity, write if crew.rank == 0 else lambda: None)
+    coordinator = engine._coordinator
+    coordinator.run_on_all(activity, write if coordinator.rank == 0 else lambda: None)
 
 
 @contextlib.contextmanager

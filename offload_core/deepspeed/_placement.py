@@ -16,7 +16,7 @@ from offload_core._folders import swap_folders
 from offload_core._integrations.deepspeed import runs
 from offload_core._ranks.process_group import local_ranks, select_local_device
 from offload_core._sizes import MIB
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, pager_of
 from offload_core.deepspeed import comm
 from offload_core.deepspeed._attributes import mark
 from offload_core.deepspeed._config import Config, ConfigSource
@@ -140,16 +140,16 @@ def place(model: nn.Module, config: Config) -> Engine:
 def _move_to_own_engine(model: nn.Module, placement: Placement) -> Engine:
     homes = [_homes[module] for module in model.modules() if module in _homes]
     # Weights that the ranks already share cannot move to another engine.
-    wish, engine = next(
+    request, engine = next(
         (home for home in homes if home[0] == placement or home[0].spans_ranks), (placement, None)
     )
-    if wish != placement:
+    if request != placement:
         logger.warning(
             "The ranks already share this model, so it keeps the stage, offload and buffer settings of its first "
             "config. Give zero.Init and initialize the same one."
         )
     paged = [weight for weight in model.parameters() if isinstance(weight, PagedTensor)]
-    if engine is None or any(weight._handle.pager is not engine._pager for weight in paged):
+    if engine is None or any(pager_of(weight) is not engine._pager for weight in paged):
         # What is paged cannot become plain again, so the new engine must take the smallest too.
         least_bytes = min([placement.min_paged_bytes, *(weight.nbytes for weight in paged)])
         engine = dataclasses.replace(placement, min_paged_bytes=least_bytes).new_engine()
@@ -158,7 +158,7 @@ def _move_to_own_engine(model: nn.Module, placement: Placement) -> Engine:
             weight.data = engine.offload(holder)[0].data
     engine.offload(model)
     for module in model.modules():
-        note_home(module, wish, engine)
+        note_home(module, request, engine)
     return engine
 
 

@@ -86,16 +86,16 @@ class Init:
         if mpu is not None or comm.get_world_size(data_parallel_group) != comm.get_world_size():
             raise UnsupportedError("All ranks are data-parallel. Leave out mpu and data_parallel_group.")
         self._dtype = dtype or checked.half_dtype
-        wish = Placement.of(checked)
+        request = Placement.of(checked)
         if source is None:  # so that `initialize` can still move the weights
-            wish = dataclasses.replace(wish, spans_ranks=False)
+            request = dataclasses.replace(request, spans_ranks=False)
         self._home: tuple[Placement, Engine]
         if _open_blocks:  # a model's own constructor may open a block inside the script's
             self._home = _open_blocks[-1]._home
         else:
             self._home = (
-                wish,
-                engine_of_run(None if source is None else checked) if runs else wish.new_engine(),
+                request,
+                engine_of_run(None if source is None else checked) if runs else request.new_engine(),
             )
         if module is not None:
             cast(list(module.parameters()), self._dtype)

@@ -72,7 +72,7 @@ def test_an_address_stays_true_whatever_ops_run(cpu_engine, accelerator, end):
     for optimizer in optimizers:
         optimizer.step() if end == "step" else engine.release()
     regression_loss(model, 0)
-    assert not weight._handle.block.is_lent
+    assert not weight._handle.block.is_aliased
     assert_same(model.state_dict(), reference.state_dict())
 
 
@@ -346,7 +346,7 @@ def test_saving_leaves_no_weight_outside_the_budget(any_engine, tmp_path):
     model = engine.offload(Tied())
     safetensors.torch.save_model(model, tmp_path / "model.safetensors")
     regression_loss(model, 0)
-    assert not any(weight._handle.block.is_lent for weight in model.parameters())
+    assert not any(weight._handle.block.is_aliased for weight in model.parameters())
 
 
 def test_running_out_of_memory_in_an_update_loses_nothing(cpu_engine, monkeypatch):

@@ -186,7 +186,7 @@ def test_a_full_disk_costs_no_tokens(any_engine, monkeypatch):
     reference, model = twins(any_engine(activation_memory=0), decoder(num_hidden_layers=1))
     actual, expected = (generate(each, tokens(each), new=1).past_key_values for each in (model, reference))
     with monkeypatch.context() as patch, torch.no_grad():
-        patch.setattr(Pager, "new_block", refuse)
+        patch.setattr(Pager, "make_block", refuse)
         reference(tokens(model, length=80), past_key_values=expected)
         with pytest.raises(offload_core.StorageError):
             model(tokens(model, length=80), past_key_values=actual)

@@ -248,7 +248,7 @@ def test_two_thousand_steps_are_flat(tmp_path):
         for _ in range(4):
             train(model, optimizer, loss_of, steps=500, clip=1e-3)
             gc.collect()
-            files, uses = os.listdir("/proc/self/fd"), engine._pager.caches.order._uses
+            files, uses = os.listdir("/proc/self/fd"), engine._pager.caches.trace._uses
             readings.append([kernel_figure("status", "VmRSS"), len(files), engine.stats().swap_bytes, len(uses)])
         print(json.dumps([engine.stats().bytes_written, readings]))
         """,

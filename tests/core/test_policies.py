@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offload_core._paging.arena import Arena, are_adjacent
-from offload_core._paging.block import Access, Block, Kind, Span, choose_page_bytes
+from offload_core._paging.arena import Arena
+from offload_core._paging.block import Access, Block, Kind, Span, are_adjacent, choose_page_bytes
 from offload_core._paging.eviction import EvictionOrder, choose_victims
-from offload_core._paging.order import Order
+from offload_core._paging.trace import Trace
 from offload_core._storage.extents import FreeList
 
 PAGE = 4096
@@ -122,13 +122,13 @@ def test_a_tensor_just_over_a_page_is_not_split():
 
 
 def test_the_next_use_is_forecast_from_the_last_cycle():
-    order, blocks = Order(), {name: block(name) for name in "abc"}
+    order, blocks = Trace(), {name: block(name) for name in "abc"}
     replay(order, blocks, "abcabc")
     assert [blocks[name].pages[0].next_use_tick for name in "abc"] == [7, 8, 9]
 
 
 def test_a_page_that_two_tiles_share_is_expected_by_the_second():
-    order, tiled = Order(), block(0, pages=3)
+    order, tiled = Trace(), block(0, pages=3)
     middle = 3 * PAGE // 2
     for start, stop in [(0, middle), (middle, 3 * PAGE)] * 2 + [(0, middle)]:
         order.record("op", [Span(tiled, start, stop, Access.UPDATE)])
@@ -136,7 +136,7 @@ def test_a_page_that_two_tiles_share_is_expected_by_the_second():
 
 
 def test_an_optional_use_is_expected_and_a_toss_up_among_many_is_not():
-    order, blocks = Order(), {name: block(name) for name in "abcwxyz"}
+    order, blocks = Trace(), {name: block(name) for name in "abcwxyz"}
     a, b, *_ = replay(order, blocks, "abcac" * 3)
     assert order.likely_after(a) is b
     c, *_ = replay(order, blocks, "cwcxcycz" * 5)
@@ -144,8 +144,8 @@ def test_an_optional_use_is_expected_and_a_toss_up_among_many_is_not():
 
 
 def test_uses_that_never_recur_are_forgotten(monkeypatch):
-    monkeypatch.setattr("offload_core._paging.order._MAX_USES", 64)
-    order = Order()
+    monkeypatch.setattr("offload_core._paging.trace._MAX_USES", 64)
+    order = Trace()
     for serial in range(5000):
         steady = order.record("steady")
         following = order.record("following")

@@ -117,7 +117,7 @@ def test_no_write_is_in_flight_while_the_user_may_write_through_a_mapping(cpu_en
     array = engine.offload(nn.Linear(64, 64)).weight.detach().numpy()
 
     def count_writes(*_):
-        writes.append(sum(page.content is Content.DIRTY for page in engine._pager.caches.disk.travelling))
+        writes.append(sum(page.content is Content.DIRTY for page in engine._pager.caches.disk.in_flight))
         array[0] = len(writes)
 
     for layer in model:

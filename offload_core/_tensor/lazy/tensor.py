@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -73,6 +72,9 @@ def _of_plain(name: str) -> Callable[..., Any]:
 
 class LazyTensor(StandIn):
     _storage: Storage
+    # The package sets these.
+    _call_function: ClassVar[Callable[..., Any]]
+    _dispatch: ClassVar[Callable[..., Any]]
 
     @classmethod
     @untraced
@@ -84,14 +86,14 @@ class LazyTensor(StandIn):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         with _torch_private.without_torch_function():
-            return _handlers()[0](function, args, kwargs or {})
+            return LazyTensor._call_function(function, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Op, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with _torch_private.without_torch_function():
-            return _handlers()[1](op, args, kwargs or {})
+            return LazyTensor._dispatch(op, args, kwargs or {})
 
     @property
     def recipe(self) -> Recipe | None:
@@ -150,15 +152,6 @@ class LazyTensor(StandIn):
 
 
 _torch_private.never_compile(LazyTensor.__torch_dispatch__)
-
-
-@functools.cache
-def _handlers() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    # They are built on this module.
-    from offload_core._tensor.lazy.functions import call_function
-    from offload_core._tensor.lazy.rules import dispatch
-
-    return call_function, dispatch
 
 
 def wrap(storage: Storage, layout: torch.Tensor, device: torch.device) -> LazyTensor:

@@ -42,7 +42,7 @@ def loaded_and_moved(folder, device):
     model = load(folder)
     assert model.device.type == "cpu"
     weight = model.to(device).lm_head.weight
-    assert not is_paged(weight) or weight._handle.pager.untouched_origin(weight._handle), "it has been copied"
+    assert not is_paged(weight) or weight._handle.untouched_origin(), "it has been copied"
     numbers = tune(model)
     language_loss(model, 0).backward()
     torch.optim.AdamW(model.parameters()).step()

@@ -24,7 +24,7 @@ from offload_core._torch_private import storage_users
 _RAM_MARGIN = 4
 
 
-class _Loan(ABC):
+class _Alias(ABC):
     # An address has no lifetime to watch, so once one is given its memory is held here.
     held: torch.UntypedStorage | None = None
     is_held_for_long = may_be_written = False
@@ -37,7 +37,7 @@ class _Loan(ABC):
     def end(self, block: Block) -> None: ...
 
 
-class _Mapped(_Loan):
+class _Mapped(_Alias):
     """The outside holds a mapping: of the block's slots in the swap space or, if that has no room, of RAM."""
 
     def __init__(self, mapping: mmap.mmap, caches: Caches, trimmer: MappingTrimmer) -> None:
@@ -50,7 +50,7 @@ class _Mapped(_Loan):
     def new_storage(self, block: Block) -> torch.UntypedStorage:
         return torch.frombuffer(self.mapping, dtype=torch.uint8, count=block.nbytes).untyped_storage()
 
-    def lend(self, block: Block) -> torch.UntypedStorage:
+    def share(self, block: Block) -> torch.UntypedStorage:
         storage = self.new_storage(block)
         self._storage, self._address = weakref.ref(storage), storage.data_ptr()
         return storage
@@ -74,7 +74,7 @@ class _Mapped(_Loan):
             uncache_slots(slots_of(block), self.mapping)
 
 
-class _Adopted(_Loan):
+class _Adopted(_Alias):
     """The block's bytes are a plain tensor's."""
 
     def __init__(self, storage: torch.UntypedStorage, caches: Caches, heap: Heap) -> None:
@@ -90,11 +90,11 @@ class _Adopted(_Loan):
         self._heap.note_turnover(block.nbytes)
 
 
-class Loans:
+class Aliases:
     def __init__(self, caches: Caches, heap: Heap) -> None:
         self._caches = caches
         self._heap = heap
-        self._loans: dict[Block, _Loan] = {}
+        self._aliases: dict[Block, _Alias] = {}
         self._trimmer = MappingTrimmer()
         # Storages whose memory is a mapping that the outside may write through.
         self._mapped_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -103,33 +103,37 @@ class Loans:
     def storage(self, block: Block, access: Access = Access.READ) -> torch.UntypedStorage | None:
         """The shared memory that the block lives in, or None, in which case the caches have it."""
         assert block.remote is None
-        loan = self._loans.get(block)
-        if loan is None:
+        alias = self._aliases.get(block)
+        if alias is None:
             return None
-        storage = loan.shared_storage()
-        if storage is None and (storage := loan.held) is None:
-            loan.end(block)
-            del self._loans[block]
-            block.is_lent = False
-        loan.may_be_written |= access is not Access.READ
+        storage = alias.shared_storage()
+        if storage is None and (storage := alias.held) is None:
+            alias.end(block)
+            del self._aliases[block]
+            block.is_aliased = False
+        alias.may_be_written |= access is not Access.READ
         return storage
 
-    def lend_mapping(
+    def share_mapping(
         self, block: Block, keep_alive: object, *, only_reads: bool, checks_again: bool
     ) -> torch.UntypedStorage:
-        loan = self._loans.get(block)
-        if isinstance(loan, _Mapped):  # one that has only been let go of is lent as it is
-            if loan.mapping is block.mapping and not loan.may_be_written and (checks_again or not only_reads):
+        alias = self._aliases.get(block)
+        if isinstance(alias, _Mapped):  # one that has only been let go of is handed out as it is
+            if (
+                alias.mapping is block.mapping
+                and not alias.may_be_written
+                and (checks_again or not only_reads)
+            ):
                 self._caches.disk.check_mapping(block)
-            loan.may_be_written |= not only_reads
-        storage = loan.shared_storage() if isinstance(loan, _Mapped) else self.storage(block)
+            alias.may_be_written |= not only_reads
+        storage = alias.shared_storage() if isinstance(alias, _Mapped) else self.storage(block)
         if storage is not None:
             return storage
-        if not isinstance(loan, _Mapped):
-            loan = _Mapped(self._map(block), self._caches, self._trimmer)
-            self._loans[block], block.is_lent = loan, True
-            loan.may_be_written = not only_reads
-        storage = loan.lend(block)
+        if not isinstance(alias, _Mapped):
+            alias = _Mapped(self._map(block), self._caches, self._trimmer)
+            self._aliases[block], block.is_aliased = alias, True
+            alias.may_be_written = not only_reads
+        storage = alias.share(block)
         # The slots must not pass to another tensor while anyone can still look at it.
         weakref.finalize(storage, _let_go, keep_alive).atexit = False
         self._mapped_storages.add(storage)
@@ -156,17 +160,17 @@ class Loans:
 
     def adopt(self, block: Block, storage: torch.UntypedStorage) -> None:
         self._caches.clear(block)
-        self._loans[block], block.is_lent = _Adopted(storage, self._caches, self._heap), True
+        self._aliases[block], block.is_aliased = _Adopted(storage, self._caches, self._heap), True
 
     def hold_for_address(self, block: Block, *, for_long: bool) -> None:
-        """Keep the block where it is lent until it dies, or until `collect` ends holds of this length."""
-        loan = self._loans[block]
-        loan.is_held_for_long |= for_long
-        if isinstance(loan, _Adopted):
-            loan.held = loan.storage
-        elif isinstance(loan, _Mapped) and loan.held is None:
-            loan.held = loan.new_storage(block)  # not the borrower's, which keeps the block alive
-            self._mapped_storages.add(loan.held)
+        """Keep the block in its alias until it dies, or until `collect` ends holds of this length."""
+        alias = self._aliases[block]
+        alias.is_held_for_long |= for_long
+        if isinstance(alias, _Adopted):
+            alias.held = alias.storage
+        elif isinstance(alias, _Mapped) and alias.held is None:
+            alias.held = alias.new_storage(block)  # not the outside's, which keeps the block alive
+            self._mapped_storages.add(alias.held)
 
     def quiet_for_mappings(self) -> None:
         """Call this before the user's code runs again, if a write may have been started."""
@@ -178,18 +182,18 @@ class Loans:
 
     def collect(self, *, brief_holds: bool = False, long_holds: bool = False) -> None:
         """Take in the plain tensors that nobody else holds any more, and with them what was held for an address."""
-        for block, loan in list(self._loans.items()):
-            if long_holds or (brief_holds and not loan.is_held_for_long):
-                loan.held, loan.is_held_for_long = None, False
-            if isinstance(loan, _Adopted) or brief_holds or long_holds:
+        for block, alias in list(self._aliases.items()):
+            if long_holds or (brief_holds and not alias.is_held_for_long):
+                alias.held, alias.is_held_for_long = None, False
+            if isinstance(alias, _Adopted) or brief_holds or long_holds:
                 self.storage(block)
 
     def forget(self, block: Block) -> None:
-        if isinstance(loan := self._loans.pop(block, None), _Mapped):
-            loan.unmap(block)
+        if isinstance(alias := self._aliases.pop(block, None), _Mapped):
+            alias.unmap(block)
 
     def close(self) -> None:
-        self._loans.clear()
+        self._aliases.clear()
         self._trimmer.close()
 
 

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
-from offload_core._paging.block import Access, Page, Span
+from offload_core._paging.block import Access, Forecast, Span
 
 _DECAY = 0.9
 # A branch that is taken less often than this is not worth its disk traffic.
@@ -50,11 +50,9 @@ class _Fork:
         self.likely: Use | None = None
 
 
-class Use:
+class Use(Forecast):
     __slots__ = (
-        "cut_pages",
         "forks",
-        "gaps",
         "is_boundary",
         "is_first_batch_after",
         "nbytes",
@@ -64,29 +62,21 @@ class Use:
     )
 
     def __init__(self, spans: Sequence[Span], is_boundary: bool) -> None:
+        super().__init__(spans)
         self.reaches = [Reach(s.block.key, s.start, s.stop, s.access, s.on_device) for s in spans]
         self.nbytes = sum(span.frame_bytes for span in spans if span.access is not Access.OVERWRITE)
         self.is_boundary = is_boundary  # a pass begins or ends here
         self.is_first_batch_after: bool | None = None  # if this changes it
         self.overwritten_keys = {span.block.key for span in spans if span.access is Access.OVERWRITE}
         self.tick = 0
-        # By block key: the index of the page that the span ends inside of.
-        self.cut_pages = {s.block.key: s.pages[-1].index for s in spans if s.stop < s.pages[-1].stop}
-        # By `group_of`: ticks from this use to the next use of the same pages, when last seen.
-        self.gaps: dict[tuple[int, bool], int] = {}
-        self.forks: dict[bool, _Fork] = {}  # by `Order.is_first_batch`
-
-    def group_of(self, page: Page) -> tuple[int, bool]:
-        """A span's pages share a forecast, except one that it ends inside of: the next tile needs that at once."""
-        key = page.block.key
-        return key, self.cut_pages.get(key) == page.index
+        self.forks: dict[bool, _Fork] = {}  # by `Trace.is_first_batch`
 
     def likely_successor(self, is_first_batch: bool) -> Use | None:
         fork = self.forks.get(is_first_batch) or self.forks.get(not is_first_batch)
         return None if fork is None else fork.likely
 
 
-class Order:
+class Trace:
     def __init__(self) -> None:
         self.tick = 0
         self.is_first_batch = True  # until a backward pass ends, and again after an optimizer step

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from offload_core._errors import CheckpointError
-from offload_core._tensor.paged import PagedTensor
+from offload_core._tensor.paged import PagedTensor, block_of
 
 T = TypeVar("T")
 
@@ -16,12 +16,12 @@ class _Failure(NamedTuple):
     reason: str
 
 
-class Crew:
+class Coordinator:
     """A process on its own. `_ranks/data_parallel.py` has the subclass for several."""
 
     rank, size = 0, 1
 
-    def meet(self, activity: str, note: T) -> list[T]:
+    def all_gather(self, activity: str, note: T) -> list[T]:
         """Wait for all ranks, and return their notes."""
         return [note]
 
@@ -37,23 +37,23 @@ class Crew:
         """This rank's share of each partitioned tensor, flat, for all ranks to fill together."""
         yield list(tensors)
 
-    def each(self, activity: str, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, activity: str, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If the work fails on one rank, this raises on all."""
         try:
             result = work()
         except Exception as error:
-            self.meet(activity, _Failure(str(error)))
+            self.all_gather(activity, _Failure(str(error)))
             raise
         except BaseException as error:
             self.fail(f"It was interrupted when it was to {activity} ({error!r}).")
             raise
-        notes: list[Any] = self.meet(activity, result)
+        notes: list[Any] = self.all_gather(activity, result)
         for rank, note in enumerate(notes):
             if isinstance(note, _Failure):
                 raise CheckpointError(f"Rank {rank} could not {activity}: {note.reason}")
         return notes
 
-    def deal(self, sizes: Mapping[str, int], head_start: int = 0) -> dict[str, int]:
+    def assign(self, sizes: Mapping[str, int], head_start: int = 0) -> dict[str, int]:
         """A rank for each name, so that all get about as many bytes. Rank 0 has `head_start` already."""
         loads, ranks = [head_start] + [0] * (self.size - 1), {}
         for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
@@ -63,4 +63,4 @@ class Crew:
 
 
 def is_partitioned(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, PagedTensor) and tensor._handle.block.remote is not None
+    return isinstance(tensor, PagedTensor) and block_of(tensor).remote is not None
