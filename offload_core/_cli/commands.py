@@ -99,6 +99,15 @@ def plan(
             rich_help_panel=_SPEEDS,
         ),
     ] = None,
+    link_speed: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="What moves from RAM to each GPU in a second, such as 25GB.",
+            show_default="measured",
+            rich_help_panel=_SPEEDS,
+        ),
+    ] = None,
     tflops: Annotated[
         float | None,
         typer.Option(
@@ -113,9 +122,6 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Estimate the disk, memory and time that `finetune` needs, from a model's config alone."""
-    disk_rate = options.read_size(disk_speed and disk_speed.removesuffix("/s"), "--disk-speed")
-    if disk_rate == 0:
-        raise typer.BadParameter("it must be above 0", param_hint="'--disk-speed'")
     if recipe.quantize and not recipe.lora_rank:
         raise typer.BadParameter(f"--quantize needs --lora-rank: {_ONLY_ADAPTERS}")
     job = Planning(
@@ -126,7 +132,8 @@ def plan(
         recipe=recipe,
         ranks=ranks,
         partition_weights=not whole_weights,
-        disk_bytes_per_second=disk_rate,
+        disk_bytes_per_second=options.read_speed(disk_speed, "--disk-speed"),
+        link_bytes_per_second=options.read_speed(link_speed, "--link-speed"),
         flops_per_second=None if tflops is None else tflops * 1e12,
         as_json=as_json,
     )

@@ -143,5 +143,6 @@ class Planning:
     ranks: int
     partition_weights: bool
     disk_bytes_per_second: int | None
+    link_bytes_per_second: int | None
     flops_per_second: float | None
     as_json: bool

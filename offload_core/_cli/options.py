@@ -162,6 +162,12 @@ def read_size(text: str | None, option: str, parse: Callable[[str, str], int] = 
     return None if text is None else _read(parse, text, option)
 
 
+def read_speed(text: str | None, option: str) -> int | None:
+    if (rate := read_size(text and text.removesuffix("/s"), option)) == 0:
+        raise typer.BadParameter("it must be above 0", param_hint=f"'{option}'")
+    return rate
+
+
 def _read(parse: Callable[[Any, str], T], value: Any, option: str) -> T:
     try:
         return parse(value, option)

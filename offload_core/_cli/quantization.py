@@ -46,16 +46,14 @@ def loading_options(
     config: Any, dtype: torch.dtype | None, quantize: str | None, *, is_trained: bool
 ) -> dict[str, Any]:
     """For `from_pretrained`."""
-    import transformers
+    from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Config
 
     if quantize:
         return {
-            "quantization_config": transformers.BitsAndBytesConfig(
-                **_NF4, bnb_4bit_compute_dtype=dtype or config.dtype
-            )
+            "quantization_config": BitsAndBytesConfig(**_NF4, bnb_4bit_compute_dtype=dtype or config.dtype)
         }
     if is_trained and saved_method(config) == "mxfp4":  # whose kernels have no gradient
-        return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
     return {}
 
 
@@ -124,7 +122,7 @@ def packed_sizes(model: Any, quantize: str | None) -> dict[torch.Tensor, int]:
 
 def _is_unpacked_here(settings: dict[str, Any]) -> bool:
     """transformers dequantizes FP8 while it loads it, if this machine lacks the kernels."""
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     if _method_of(settings) != "fp8":
         return False

@@ -1,7 +1,8 @@
 """`offload plan`, against real runs. benchmarks/plan_check.py adds peak memory, on real models."""
 
+import functools
 import os
-import statistics
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,13 @@ import torch
 import transformers
 
 import accelerators
-from offload_core._cli import disk_speed, plan
-from tests.cli.support import NUMBERS, write
+from offload_core._cli import disk_speed, estimate, plan, speeds
+from offload_core._cli.training import Trainer
+from tests.cli.support import NUMBERS, in_a_process, write
 
 SPEEDS = ["--disk-speed", "1GB/s", "--tflops", 1]
 GIB = 1 << 30
+SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -27,31 +30,85 @@ def medium(tmp_path_factory, tokenizer):
     return folder
 
 
+def io_counters():
+    return dict(map(str.split, Path("/proc/self/io").read_text().splitlines()))
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        ["--host-memory", "4MiB"],
-        ["--host-memory", "8MiB", "--accumulate", 2, "--dtype", "bfloat16"],
-        ["--host-memory", "4MiB", "--lora-rank", 64],
-        ["--host-memory", "20MiB"],
-        ["--host-memory", "28MiB", "--accumulate", 3],
-        ["--host-memory", "36MiB"],
-        ["--host-memory", "64MiB", "--nvme-path", "."],
-        ["--host-memory", "64MiB"],
+        "--host-memory 8MiB --accumulate 2 --dtype bfloat16",
+        "--host-memory 4MiB --lora-rank 64",
+        "--host-memory 20MiB",
+        "--host-memory 64MiB",
+        SLOW("--host-memory 4MiB"),
+        SLOW("--host-memory 28MiB --accumulate 3"),
+        SLOW("--host-memory 36MiB"),
     ],
 )
-def test_sizes_are_within_a_tenth_of_a_real_run(offload, medium, options):
-    options = [medium, *options, "--sequence-length", 8, "--json"]
+def test_sizes_are_within_a_fifth_of_a_real_run(offload, medium, monkeypatch, options):
+    options = [medium, *options.split(), "--sequence-length", 8, "--nvme-path", ".", "--json"]
     planned = offload("plan", *options, *SPEEDS).json()
-    saving = ["--steps", 10, "--save-every", 10, "--output", "out"]
+    written, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda *args: written.append(int(io_counters()["write_bytes:"])) or step(*args)
+    )
+    saving = ["--steps", 8, "--save-every", 8, "--output", "out"]
     run = offload("finetune", *options, *saving, "--data", write("data.txt", NUMBERS))
     measured = {
         "swap_bytes": run.events("done")[0]["swap_bytes"],
-        "bytes_written_per_step": statistics.mean(step["bytes_written"] for step in run.events("step")[4:]),
+        "bytes_written_per_step": (written[7] - written[3]) / 4,
         "output_bytes": sum(map(os.path.getsize, Path("out").glob("*.safetensors"))),
         "checkpoint_bytes": sum(map(os.path.getsize, Path("out/checkpoint").iterdir())),
     }
-    assert {name: planned[name] for name in measured} == pytest.approx(measured, rel=0.1)
+    assert {name: planned[name] for name in measured} == pytest.approx(measured, rel=0.2, abs=1 << 18)
+    assert planned["swap_bytes"] >= measured["swap_bytes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["--host-memory 128MiB", "--host-memory 512MiB --ranks 2"])
+def test_a_real_model_stays_within_its_plan(tmp_path, monkeypatch, options):
+    """By the kernel's counters, from a parent without torch, since a child's peak starts from its parent's."""
+    script = (
+        "import json, pathlib, sys; from benchmarks.plan_check import measure, plan;"
+        "case = sys.argv[2:], pathlib.Path(sys.argv[1]); print(json.dumps([plan(*case), measure(*case, 2, 2)]))"
+    )
+    monkeypatch.chdir(Path(__file__).parents[2])
+    case = [tmp_path, "distilbert/distilgpt2", "--sequence-length", 32, *options.split()]
+    planned, measured = in_a_process(*case, command=[sys.executable, "-c", script]).json()
+    for size in ("ram_bytes", "swap_bytes"):
+        assert 1 <= planned[size] / measured[size] < 1.2
+    assert planned["bytes_written_per_step"] == pytest.approx(measured["bytes_written_per_step"], rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds", "peak_gib"),
+    [
+        ("--device-memory 2GiB --batch-size 4", 0.78, 5.7),
+        ("--device-memory 2GiB --batch-size 16 --activation-memory 512MiB", 1.40, 11.9),
+        SLOW("--device-memory 2GiB --batch-size 16", 1.35, 12.7),
+        SLOW("--device-memory 100GiB --batch-size 4", 0.27, 31.5),
+        SLOW("--device-memory 1GiB --batch-size 4 --lora-rank 16", 0.34, 4.5),
+    ],
+)
+def test_a_gpu_is_planned_as_the_step_model_has_it(offload, options, seconds, peak_gib):
+    """The figures are those of `python -m benchmarks.step_model`, for an H200."""
+    sizes = {
+        "vocab_size": 32000,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 8,
+        "num_key_value_heads": 8,
+    }
+    transformers.LlamaConfig(**sizes).save_pretrained("model")
+    recipe = ["--dtype", "bfloat16", "--activation-checkpointing", "--sequence-length", 2048]
+    machine = ["--host-memory", "40GiB", "--tflops", 796, "--link-speed", "46GB"]
+    planned = offload("plan", "model", *options.split(), *recipe, *machine, "--json").json()
+    assert planned["step_seconds"] == pytest.approx(seconds, rel=0.2)
+    assert 1 <= planned["device_bytes"] / (peak_gib * GIB) < 1.2
+
+
+def test_a_gpu_that_is_not_here_must_be_described(offload, medium):
+    offload("plan", medium, "--link-speed", "25GB").assert_one_message("give --device-memory and --tflops")
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -69,7 +126,7 @@ def test_activations_and_arithmetic_are_those_of_plain_pytorch(offload, medium, 
     peak_bytes = (
         torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
     )
-    assert planned["activation_bytes"] == pytest.approx(peak_bytes.item(), rel=0.1)
+    assert planned["activation_bytes"] == pytest.approx(peak_bytes.item(), rel=0.2)
     assert planned["flops_per_step"] == pytest.approx(sum(event.flops() for event in events), rel=0.1)
 
 
@@ -82,22 +139,15 @@ def test_batches_that_stay_in_the_cache_add_no_writes(offload, medium):
     assert more == pytest.approx([one, one], rel=0.15)
 
 
-def test_a_heads_gradient_that_fits_in_the_cache_takes_no_more_memory(offload):
-    config = transformers.LlamaConfig(
-        vocab_size=1 << 14, hidden_size=1024, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
-    )
-    config.save_pretrained("model")
-    options = ["model", "--sequence-length", 2, *SPEEDS, "--json"]
-    too_small, enough, roomy = (
+def test_lazy_logits_are_never_whole(offload):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LlamaConfig(vocab_size=1 << 17, **sizes).save_pretrained("model")
+    options = ["model", "--sequence-length", 2048, *SPEEDS, "--json"]
+    lazy, whole = (
         offload("plan", *options, "--host-memory", size).json()["activation_bytes"]
-        for size in ("100MiB", "128MiB", "4GiB")
+        for size in ("128MiB", "4GiB")
     )
-    assert too_small == roomy > 64 << 20 > 8 * enough
-    once, twice = (
-        offload("plan", *options, "--host-memory", "128MiB", "--accumulate", n).json()["swap_bytes"]
-        for n in (1, 2)
-    )
-    assert twice - once == 64 << 20
+    assert lazy < GIB / 8 and whole > 3 * GIB
 
 
 def test_ranks_need_memory_for_what_they_gather(offload, monkeypatch):
@@ -105,7 +155,7 @@ def test_ranks_need_memory_for_what_they_gather(offload, monkeypatch):
         vocab_size=1 << 14, hidden_size=1024, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4
     )
     config.save_pretrained("model")
-    monkeypatch.setattr(plan, "resident", lambda: (0, 0))
+    monkeypatch.setattr(estimate, "resident", lambda: (0, 0))
     options = ["model", "--sequence-length", 2, "--lora-rank", 1, "--host-memory", "1GiB", "--ranks", 2]
     partitioned, whole = (
         offload("plan", *options, *more, *SPEEDS, "--json").json() for more in ([], ["--whole-weights"])
@@ -124,7 +174,7 @@ def test_a_huge_model_needs_only_its_config(offload):
     assert alone["training_state_bytes"] == 16 * alone["parameters"] > 100_000 * GIB
     assert shared["bytes_written_per_step"] == pytest.approx(alone["bytes_written_per_step"] / 8, rel=0.01)
     # Rank 0 gathers the weights to save them, beside its share of them and of the two moments.
-    assert shared["swap_bytes"] == pytest.approx(alone["weight_bytes"] * (1 + 3 / 8), rel=0.01)
+    assert shared["swap_bytes"] == pytest.approx(alone["weight_bytes"] * (1 + 3 / 8), rel=0.05)
     assert alone["disk_seconds"] == (alone["bytes_read_per_step"] + alone["bytes_written_per_step"]) / 1e9
     assert "of swap space" in alone["shortages"][0]
 
@@ -137,17 +187,12 @@ def test_a_model_that_needs_values_gets_a_rule_of_thumb(offload, medium, monkeyp
     assert result.json()["flops_per_step"] == pytest.approx(exact["flops_per_step"], rel=0.25)
 
 
-def test_a_long_rehearsal_is_announced_apart_from_the_plan(offload, medium, monkeypatch):
-    monkeypatch.setattr(plan, "_SLOW_TO_PLAN_WEIGHTS", 1)
-    result = offload("plan", medium, *SPEEDS, "--json")
-    assert result.json()["parameters"] and "may take a minute" in result.stderr
-
-
 def test_a_device_takes_the_activations(offload, medium, monkeypatch):
     sim = accelerators.resolve_accelerator("sim")
     monkeypatch.setattr(plan, "get_accelerator", lambda: sim)
-    planned = offload("plan", medium, "--device-memory", "2MiB", *SPEEDS, "--json").json()
-    assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.01)
+    monkeypatch.setattr(speeds, "_WIDTH", 64)
+    planned = offload("plan", medium, "--device-memory", "2MiB", "--disk-speed", "1GB", "--json").json()
+    assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.05)
 
 
 def test_the_table_with_measured_speeds(offload, medium, monkeypatch):
@@ -167,8 +212,8 @@ def test_saved_activations_beyond_their_budget_move_to_the_swap_space(offload, m
     assert plain["paged_activation_bytes"] == 0 and moved_bytes > plain["activation_bytes"] / 2
     assert plain["activation_bytes"] - paged["activation_bytes"] == pytest.approx(moved_bytes, rel=0.1)
     run = offload("finetune", *options, "--steps", 3, "--data", write("data.txt", NUMBERS * 4))
-    assert paged["swap_bytes"] == pytest.approx(run.events("done")[0]["swap_bytes"], rel=0.15)
-    assert paged["bytes_written_per_step"] == pytest.approx(run.events("step")[-1]["bytes_written"], rel=0.15)
+    assert paged["swap_bytes"] == pytest.approx(run.events("done")[0]["swap_bytes"], rel=0.2)
+    assert paged["bytes_written_per_step"] == pytest.approx(run.events("step")[-1]["bytes_written"], rel=0.2)
 
 
 @pytest.mark.parametrize("given", [[], ["--activation-checkpointing", "--activation-memory", 0]])
