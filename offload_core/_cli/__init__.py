@@ -1,4 +1,8 @@
-"""The `offload` command. torch is imported only once a command runs, so that `--help` is quick."""
+"""The `offload` command.
+
+Each command has a module of its name, whose import registers it. Their work and shared parts are beside them.
+torch is imported only once a command runs, so that `--help` is quick.
+"""
 
 import contextlib
 import io
@@ -9,8 +13,8 @@ from collections.abc import Sequence
 
 import typer
 
-from offload_core._cli import run as run  # registers its command
-from offload_core._cli.commands import app
+from offload_core._cli import doctor, finetune, generate, merge, plan, run, tune  # noqa: F401
+from offload_core._cli.app import app
 from offload_core._cli.display import complain, logging_to_stderr
 from offload_core._cli.stdout import reserving_stdout
 from offload_core._errors import OffloadError

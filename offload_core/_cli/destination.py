@@ -9,11 +9,11 @@ import tempfile
 from pathlib import Path
 
 from offload_core._atomic.folder import recover
+from offload_core._checkpoint import manifest
 from offload_core._cli.footprint import Footprint
 from offload_core._cli.jobs import Finetuning
 from offload_core._cli.lora import ADAPTER_CONFIG
 from offload_core._cli.machine import nearest_existing
-from offload_core._cli.resuming import has_checkpoint
 from offload_core._cli.saving import MODEL_CONFIG
 from offload_core._errors import ConfigError, StorageError
 from offload_core._folders import advice_for
@@ -21,8 +21,12 @@ from offload_core._sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-MERGED = "merged"
+CHECKPOINT, MERGED = "checkpoint", "merged"
 _MORE_ROOM = "Free some space, or give --output a folder on another disk."
+
+
+def has_checkpoint(output: Path) -> bool:
+    return os.path.exists(output / CHECKPOINT / manifest.NAME)
 
 
 def choose_output(job: Finetuning) -> Path:

@@ -1,340 +1,230 @@
-"""`offload finetune`: checks its inputs, trains, and saves."""
+"""The arguments and help of `offload finetune`. Its work is imported late, since that loads torch."""
 
-import contextlib
-import dataclasses
-import itertools
-import logging
-import math
-import shlex
-import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
-import torch
+import typer
 
-from offload_core import AdamW, CheckpointError, Engine, StorageError
-from offload_core._cli import destination, lora, merge, models, quantization
-from offload_core._cli.curves import Curves
-from offload_core._cli.dataset import Dataset, batched
-from offload_core._cli.display import Reporter
-from offload_core._cli.footprint import Footprint
-from offload_core._cli.jobs import Finetuning, Merging
-from offload_core._cli.machine import open_engine
-from offload_core._cli.resuming import Checkpoints, Position, check_settings, settings_of
-from offload_core._cli.saving import check_saveable, save_result
-from offload_core._cli.stopping import StopRequest
-from offload_core._cli.team import Team, assemble
-from offload_core._cli.tokens import Encoder, Example
-from offload_core._cli.training import Trainer, check_finite
-from offload_core._process import peak_resident_bytes, resident
-from offload_core._sizes import format_size
+from offload_core._cli import options
+from offload_core._cli.app import app
+from offload_core._cli.jobs import DataFormat, Decay, Finetuning, Optimization, Recipe, Split
 
-logger = logging.getLogger(__name__)
-
-_SAMPLE_SEQUENCES = 4
-_LEARNING_RATE, _LORA_LEARNING_RATE = 5e-5, 2e-4
+_DATA, _OPTIMIZER, _SAVING = "Data", "AdamW", "Saving and resuming"
+_DEFAULT_STEPS = 30
 
 
-class _Inputs(NamedTuple):
-    config: Any
-    tokenizer: Any
-    data: Dataset
-    held_out: Dataset | None
-    settings: dict[str, Any]
-    steps: int
+def _amount(metavar: str, text: str) -> Any:
+    return typer.Option(
+        min=0, callback=options.finite, metavar=metavar, help=text, rich_help_panel=_OPTIMIZER
+    )
 
 
-def run(job: Finetuning) -> int:
-    """Returns the exit status."""
-    with assemble() as team:
-        reporter = Reporter(as_json=job.as_json, is_silent=not team.is_leader)
-        output = team.leader(lambda: destination.choose_output(job))
-        curves = team.each(lambda: Curves(job.logging_dir if team.is_leader else None))
-        with (
-            open_engine(job.resources, partition_weights=job.partition_weights) as engine,
-            contextlib.closing(curves),
-        ):
-            job, config = team.each(lambda: _read_config(job))
-            inputs = team.each(lambda: _read_inputs(job, config, team, reporter))
-            team.agree(
-                inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
-            )
-            if job.resume:
-                team.leader(lambda: check_settings(output, inputs.settings))
-                team.leader(lambda: destination.refuse_mixture(output, job.trains_adapter))
-            status = _Run(job, team, reporter, curves, engine, inputs, output).carry_out()
-    if job.merge and team.is_leader and not status:
-        merged = output / destination.MERGED
-        merge.run(
-            Merging(
-                adapter=str(output),
-                resources=job.resources,
-                dtype=job.recipe.dtype,
-                output=merged,
-                as_json=job.as_json,
-            )
-        )
-    return status
+def _name(text: str) -> Any:
+    return typer.Option(metavar="NAME", help=text, rich_help_panel=_DATA)
 
 
-def _read_config(job: Finetuning) -> tuple[Finetuning, Any]:
-    config = models.load_config(job.model)
-    recipe = models.settle_recipe(job.model, config, job.recipe, trains_adapter=job.trains_adapter)
-    if job.merge:
-        quantization.refuse_merging(job.model, config)
-    return dataclasses.replace(job, recipe=recipe), config
+@app.command(epilog="Example: offload finetune openai-community/gpt2 --data text.txt --output tuned")
+@options.takes_recipe
+def finetune(
+    model: options.Model,
+    *,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="How many optimizer steps to take, in total.",
+            show_default=str(_DEFAULT_STEPS),
+        ),
+    ] = None,
+    epochs: Annotated[
+        float | None,
+        typer.Option(
+            callback=options.finite, metavar="N", help="Or how often to go through the data, in total."
+        ),
+    ] = None,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            callback=options.finite,
+            metavar="RATE",
+            help="The learning rate at its peak.",
+            show_default="5e-5; 2e-4 with LoRA; or the checkpoint's",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = None,
+    warmup_steps: Annotated[
+        float, _amount("N", "The rate rises from 0 over this many steps. Below 1, it is a share of the run.")
+    ] = Optimization.warmup_steps,
+    lr_scheduler_type: Annotated[
+        Decay,
+        typer.Option(
+            case_sensitive=False,
+            metavar="TYPE",
+            help="After that it is constant, or falls to 0: linear or cosine.",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = Decay.CONSTANT,
+    weight_decay: Annotated[float, _amount("RATE", "For all trained weights.")] = Optimization.weight_decay,
+    max_grad_norm: Annotated[
+        float, _amount("NORM", "Gradients are clipped to this. 0 turns that off.")
+    ] = Optimization.max_grad_norm,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=options.MAX_SEED, metavar="N", help="For the order of the data, dropout and adapters."
+        ),
+    ] = 0,
+    data: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Plain text, or JSON, CSV or Parquet with documents, completions, chats or instructions.",
+            show_default="Python's language reference",
+            rich_help_panel=_DATA,
+        ),
+    ] = None,
+    data_format: Annotated[
+        DataFormat,
+        typer.Option(
+            case_sensitive=False,
+            metavar="FORMAT",
+            help="text, jsonl, csv, parquet, arrow, or auto: by each file's name and first line.",
+            rich_help_panel=_DATA,
+        ),
+    ] = DataFormat.AUTO,
+    eval_data: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Held-out data, whose loss is taken before and after.", rich_help_panel=_DATA
+        ),
+    ] = None,
+    dataset_name: Annotated[
+        str | None, _name("In place of --data: a data set on the Hub, or its folder.")
+    ] = None,
+    dataset_config: Annotated[str | None, _name("Its configuration, if it has several.")] = None,
+    dataset_train_split: Annotated[str, _name("Its split to train on.")] = "train",
+    dataset_test_split: Annotated[str | None, _name("In place of --eval-data: its held-out split.")] = None,
+    eval_every: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="STEPS", help="Take the held-out loss this often too.", rich_help_panel=_DATA
+        ),
+    ] = None,
+    nvme_path: options.NvmePath = None,
+    host_memory: options.HostMemory = None,
+    device_memory: options.DeviceMemory = None,
+    activation_memory: options.ActivationMemory = None,
+    io: options.Io = None,
+    whole_weights: options.WholeWeights = False,
+    recipe: Recipe,
+    adapter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR",
+            help="In place of --lora-rank: go on training this adapter, with its own settings.",
+            rich_help_panel=options.LORA,
+        ),
+    ] = None,
+    merge: Annotated[
+        bool,
+        typer.Option(
+            "--merge",
+            metavar=options.NO_VALUE,
+            help="Also save the model with the adapter merged in, to OUTPUT/merged.",
+            rich_help_panel=options.LORA,
+        ),
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder to save to.",
+            show_default="a new folder, MODEL-finetuned",
+            rich_help_panel=_SAVING,
+        ),
+    ] = None,
+    save_every: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="STEPS",
+            help="Save to OUTPUT/checkpoint this often, and at the end.",
+            show_default="only on Ctrl-C or SIGTERM",
+            rich_help_panel=_SAVING,
+        ),
+    ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume",
+            metavar=options.NO_VALUE,
+            help="Go on from OUTPUT/checkpoint.",
+            rich_help_panel=_SAVING,
+        ),
+    ] = False,
+    logging_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write logs for TensorBoard.", rich_help_panel=_SAVING)
+    ] = None,
+    as_json: options.Json = False,
+) -> int:
+    """Fine-tune a model, or an adapter for it, with the training state on disk."""
+    names_a_part = dataset_config or dataset_test_split or dataset_train_split != "train"
+    for is_wrong, problem in [
+        (steps and epochs, "give either --steps or --epochs"),
+        (epochs is not None and epochs <= 0, "--epochs must be above 0"),
+        (warmup_steps > 1 and warmup_steps % 1, "--warmup-steps is a whole number, or a share below 1"),
+        (data and dataset_name, "give either --data or --dataset-name"),
+        (eval_data and dataset_test_split, "give either --eval-data or --dataset-test-split"),
+        (names_a_part and not dataset_name, "a data set's configuration and splits need --dataset-name"),
+        (
+            eval_every and not (eval_data or dataset_test_split),
+            "--eval-every needs --eval-data or --dataset-test-split",
+        ),
+        ("" in (dataset_name, adapter), "--dataset-name and --adapter cannot be empty"),
+        (adapter and recipe.lora_rank, "give either --adapter or --lora-rank"),
+        (merge and not (adapter or recipe.lora_rank), "--merge needs --lora-rank or --adapter"),
+        (
+            recipe.quantize and not (adapter or recipe.lora_rank),
+            "--quantize needs --lora-rank or --adapter: packed weights cannot be trained",
+        ),
+    ]:
+        if is_wrong:
+            raise typer.BadParameter(problem)
 
+    def split(name: str | None) -> Split | None:
+        return None if dataset_name is None or name is None else Split(dataset_name, dataset_config, name)
 
-def _read_inputs(job: Finetuning, config: Any, team: Team, reporter: Reporter) -> _Inputs:
-    encoder = Encoder(models.load_tokenizer(lora.tokenizer_source(job.model, job.adapter), config))
-    reading = job.data_format, encoder, job.recipe.sequence_length
-    source = job.data or "with no --data, it is Python's language reference"
-    reporter.announce(f"Checking the data: {source}.")
-    data = Dataset(job.data, *reading)
-    held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
-    settings = settings_of(job, ranks=team.size, data=data.checksum, tokenizer=encoder.checksum())
-    if (steps := job.steps) is None:
-        assert job.epochs
-        reporter.announce("Counting the sequences of an epoch.")
-        steps_per_epoch = sum(1 for _ in batched(data.in_order(), _examples_per_step(job, team)))
-        steps = max(math.ceil(round(job.epochs * steps_per_epoch, 6)), 1)  # 1.1 * 10 is a little above 11
-    return _Inputs(config, encoder.tokenizer, data, held_out, settings, steps)
+    job = Finetuning(
+        model=model,
+        resources=options.read_resources(
+            nvme_path, host_memory, device_memory, io, activation_memory=activation_memory
+        ),
+        recipe=recipe,
+        optimization=Optimization(
+            warmup_steps=warmup_steps,
+            lr_scheduler_type=lr_scheduler_type.value,
+            weight_decay=weight_decay,
+            max_grad_norm=max_grad_norm,
+        ),
+        adapter=adapter,
+        merge=merge,
+        data=options.read_one_file(data, "--data") or split(dataset_train_split),
+        data_format=data_format,
+        eval_data=options.read_one_file(eval_data, "--eval-data") or split(dataset_test_split),
+        eval_every=eval_every,
+        steps=None if epochs else steps or _DEFAULT_STEPS,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        seed=seed,
+        output=output,
+        save_every=save_every,
+        resume=resume,
+        logging_dir=logging_dir,
+        partition_weights=not whole_weights,
+        as_json=as_json,
+    )
+    from offload_core._cli.finetuning.loop import run
 
-
-def _examples_per_step(job: Finetuning, team: Team) -> int:
-    return job.recipe.batch_size * job.recipe.accumulate * team.size
-
-
-class _Run:
-    def __init__(
-        self,
-        job: Finetuning,
-        team: Team,
-        reporter: Reporter,
-        curves: Curves,
-        engine: Engine,
-        inputs: _Inputs,
-        output: Path,
-    ) -> None:
-        self.job, self.team, self.engine, self.inputs, self.output = job, team, engine, inputs, output
-        self.reporter, self.curves, self.is_adapter = reporter, curves, job.trains_adapter
-        reporter.announce("Loading the model.")
-        is_replaced = team.leader(lambda: destination.replaces_its_model(job.model, output))
-        loaded = models.load_model(
-            engine,
-            job.model,
-            inputs.config,
-            job.recipe.dtype,
-            job.recipe.quantize,
-            is_trained=True,
-            is_replaced=is_replaced,
-        )
-        if job.merge or not self.is_adapter:
-            team.leader(lambda: check_saveable(job.model, loaded))
-        loaded_bytes = quantization.stored_bytes(loaded)  # while packed weights still show as such
-        torch.manual_seed(job.seed)
-        self.model = engine.offload(team.each(lambda: models.prepare(loaded, job.recipe, job.adapter)))
-        self.has_embeddings = job.adapter is not None and lora.has_embeddings(self.model, job.adapter)
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        rate = _LORA_LEARNING_RATE if self.is_adapter else _LEARNING_RATE
-        optimizer = AdamW(trained, lr=rate, weight_decay=job.optimization.weight_decay)
-        self.footprint = Footprint.of(self.model.parameters())
-        if self.is_adapter:
-            self.footprint = self.footprint._replace(frozen=loaded_bytes)
-        with contextlib.suppress(StorageError):  # the result is saved by way of the swap file, or else of RAM
-            engine._pager.reserve_for_mappings(self.footprint.trained // team.size)
-        merged_bytes = self.footprint.frozen * job.merge
-        if job.merge and job.recipe.quantize:  # the adapter goes into the weights as they were saved
-            unpacked = models.build_without_weights(inputs.config, job.recipe.dtype)
-            merged_bytes = Footprint.of(unpacked.parameters()).weights
-        team.leader(lambda: destination.check_room(job, inputs.steps, output, self.footprint, merged_bytes))
-        self.trainer = Trainer(
-            self.model, optimizer, engine.device, job.recipe, team, job.optimization, inputs.steps
-        )
-        self.checkpoints = Checkpoints(engine, self.model, optimizer, team, output, inputs.settings)
-        self.sample = list(itertools.islice(inputs.data.shuffled(job.seed), _SAMPLE_SEQUENCES))
-        self.weights_only: Path | None = None  # where a stopped run went that had no room for a checkpoint
-
-    def carry_out(self) -> int:
-        position = self._begin()
-        with StopRequest(self.team) as stop:
-            if status := self._train(position, stop):
-                self._tell_of_stop(position.step)
-                self.team.gather(None)  # torchrun ends the leader as soon as another rank exits
-                return status
-            loss_after = self.trainer.evaluate(self.sample)
-            # No later step has seen what the last one did to the weights.
-            self.team.each(lambda: check_finite(position.step, loss=loss_after))
-            self.reporter.announce("Saving the result.")
-            self._save_result(self.output)
-        self._sum_up(position, loss_after)
-        return 0
-
-    def _begin(self) -> Position:
-        job, footprint, held_out = self.job, self.footprint, self.inputs.held_out
-        ranks = f", in {self.team.size} ranks" if self.team.size > 1 else ""
-        adapter = f", {format_size(footprint.trained)} of them in the adapter" if self.is_adapter else ""
-        self.reporter.tell(
-            "start",
-            f"Fine-tuning {job.model} on {self.engine.device}{ranks}: "
-            f"{format_size(footprint.weights)} of weights{adapter}.",
-            model=job.model,
-            device=str(self.engine.device),
-            ranks=self.team.size,
-            steps=self.inputs.steps,
-            weight_bytes=footprint.weights,
-            trained_bytes=footprint.trained,
-        )
-        if job.resume:
-            self.reporter.announce("Loading the checkpoint.")
-            position = self.checkpoints.load(self.inputs.steps)
-            self.team.leader(lambda: self.curves.start(position.step))
-            self.reporter.tell("resume", f"Resuming after step {position.step}.", step=position.step)
-            if self.checkpoints.ranks_changed:  # or all would go on from rank 0's generator
-                torch.manual_seed(job.seed + position.step * self.team.size + self.team.rank)
-        else:
-            self.team.leader(lambda: self.curves.start(None))
-            position = Position(step=0, loss_before=self.trainer.evaluate(self.sample), eval_loss_before={})
-            if held_out is not None:
-                position.eval_loss_before[held_out.checksum] = self._evaluate(0, held_out.in_order())
-            torch.manual_seed(job.seed + self.team.rank)
-        if job.learning_rate is not None:
-            self.trainer.optimizer.param_groups[0]["lr"] = job.learning_rate
-        return position
-
-    def _train(self, position: Position, stop: StopRequest) -> int:
-        """Returns an exit status if it was asked to stop, and has saved the run for that."""
-        job, held_out, total = self.job, self.inputs.held_out, self.inputs.steps
-        steps = self.inputs.data.steps(
-            job.seed, _examples_per_step(job, self.team), ends_epochs=job.steps is None
-        )
-        with self.reporter.counting("step", total, position.step) as report:
-            for examples in itertools.islice(steps, position.step, total):
-                position.step += 1
-                is_last = position.step == total
-                text, figures = self._step(examples, position.step)
-                # Saving comes before printing, which fails if Ctrl-C has also ended the other side of a pipe.
-                if job.save_every and (is_last or position.step % job.save_every == 0):
-                    try:
-                        self.checkpoints.save(position)
-                    except CheckpointError as error:
-                        logger.warning("%s Training goes on.", error)
-                if status := stop.agreed_status():
-                    self._save_to_stop(position)
-                report(position.step, text, **figures)
-                is_due = job.eval_every and position.step % job.eval_every == 0 and not is_last
-                if is_due and held_out and not status:
-                    try:
-                        self._evaluate(position.step, _until_stopped(held_out.in_order(), stop))
-                    except _StoppedError:
-                        status = stop.agreed_status()
-                        self._save_to_stop(position)
-                if status:
-                    return status
-        return 0
-
-    def _save_result(self, folder: Path) -> None:
-        self.team.leader(
-            lambda: save_result(
-                self.model,
-                self.inputs.tokenizer,
-                folder,
-                is_adapter=self.is_adapter,
-                with_embeddings=self.has_embeddings,
-            )
-        )
-
-    def _save_to_stop(self, position: Position) -> None:
-        try:
-            self.checkpoints.save(position)
-        except CheckpointError as error:
-            # Apart, since a run that was cut short must neither replace a model nor pass for a result.
-            self.weights_only = self.output / f"step-{position.step}"
-            logger.warning("%s Saving the weights alone.", error)
-            self._save_result(self.weights_only)
-
-    def _tell_of_stop(self, step: int) -> None:
-        saved = (
-            "a checkpoint. To go on, repeat the command with --resume --output "
-            f"{shlex.quote(str(self.output))}"
-            if self.weights_only is None
-            else f"its weights, without the optimizer's state, to {self.weights_only}"
-        )
-        self.reporter.tell(
-            "stopped",
-            f"Stopped after step {step}, and saved {saved}",
-            step=step,
-            output=str(self.weights_only or self.output),
-            resumable=self.weights_only is None,
-        )
-
-    def _step(self, examples: list[Example], number: int) -> tuple[str, dict[str, float]]:
-        began, before = time.perf_counter(), self.engine.stats()
-        step = self.trainer.step(examples, number)
-        seconds, after, ram_bytes = time.perf_counter() - began, self.engine.stats(), sum(resident())
-        self.curves.add(
-            number,
-            {
-                "train/loss": step.loss,
-                "train/grad_norm": step.gradient_norm,
-                "train/learning_rate": step.learning_rate,
-            },
-        )
-        traffic = {name: after[name] - before[name] for name in ("bytes_read", "bytes_written")}
-        text = (
-            f"loss {step.loss:.3f}  {step.tokens / seconds:.0f} tokens/s  "
-            f"RAM {format_size(ram_bytes)}  disk {format_size(sum(traffic.values()) / seconds)}/s"
-        )
-        return text, {**step._asdict(), "seconds": seconds, "ram_bytes": ram_bytes, **traffic}
-
-    def _evaluate(self, step: int, examples: Iterator[Example]) -> float:
-        self.reporter.announce("Evaluating on the held-out data.")
-        loss = self.trainer.evaluate(examples)
-        self.curves.add(step, {"eval/loss": loss})
-        self.reporter.tell("evaluation", f"Held-out loss after step {step}: {loss:.3f}", step=step, loss=loss)
-        return loss
-
-    def _sum_up(self, position: Position, loss_after: float) -> None:
-        lines = [
-            f"Loss on a sample of the training text: {position.loss_before:.3f} before, {loss_after:.3f} after."
-        ]
-        eval_before = eval_after = None
-        if (held_out := self.inputs.held_out) is not None:
-            eval_before = position.eval_loss_before.get(held_out.checksum)
-            eval_after = self._evaluate(position.step, held_out.in_order())
-            if eval_before is not None:
-                lines.append(f"Loss on the held-out data: {eval_before:.3f} before, {eval_after:.3f} after.")
-        stats, peak_bytes = self.engine.stats(), peak_resident_bytes()
-        whose = "the whole process" if self.team.size == 1 else "rank 0"
-        lines += [
-            f"Peak memory: {format_size(peak_bytes)} for {whose}. "
-            f"Training state: {format_size(self.footprint.training_state)}.",
-            f"Disk: {format_size(stats.bytes_read)} read, {format_size(stats.bytes_written)} written.",
-            f"Saved to {self.output}",
-        ]
-        self.reporter.tell(
-            "done",
-            "\n".join(lines),
-            step=position.step,
-            output=str(self.output),
-            loss_before=position.loss_before,
-            loss_after=loss_after,
-            eval_loss_before=eval_before,
-            eval_loss_after=eval_after,
-            peak_ram_bytes=peak_bytes,
-            swap_bytes=stats.swap_bytes,
-            bytes_read=stats.bytes_read,
-            bytes_written=stats.bytes_written,
-        )
-
-
-class _StoppedError(Exception):
-    """A signal came during an evaluation, which may be too long to wait for."""
-
-
-def _until_stopped(examples: Iterator[Example], stop: StopRequest) -> Iterator[Example]:
-    for example in examples:
-        if stop.agreed_status():
-            raise _StoppedError
-        yield example
+    return run(job)

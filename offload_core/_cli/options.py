@@ -21,6 +21,7 @@ T = TypeVar("T")
 MACHINE, STEP, LORA = "Memory and disk", "The training step", "LoRA"
 # Or the help shows `--json <bool>`, as if a flag took a value.
 NO_VALUE = ""
+MAX_SEED = 2**32 - 1
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from offload_core._cli import options
-from offload_core._cli.commands import app
+from offload_core._cli.app import app
 from offload_core._errors import ConfigError
 from offload_core._run.job import Job
 

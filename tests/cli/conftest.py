@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from offload_core._cli import main
-from offload_core._cli.dataset import Dataset
+from offload_core._cli.data.dataset import Dataset
+from offload_core._cli.data.tokens import IGNORED, Encoder
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.tokens import IGNORED, Encoder
 from tests.cli.support import CHAT_TEMPLATE, Result
 
 torch.set_num_threads(1)

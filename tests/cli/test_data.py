@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from offload_core import ConfigError
-from offload_core._cli.dataset import Dataset
+from offload_core._cli.data.dataset import Dataset
+from offload_core._cli.data.records import read_records
+from offload_core._cli.data.tokens import Encoder
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.records import read_records
-from offload_core._cli.tokens import Encoder
 from tests.cli.support import write, write_records
 
 TEXT = "Grüße, 世界\n\nsecond line"

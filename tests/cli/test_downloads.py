@@ -60,7 +60,9 @@ def test_a_log_gets_plain_lines_while_the_weights_download(offload, hub, llama):
     result = in_a_process("generate", NAME, *OPTIONS, env=hub.environment)
     assert result.stdout == offload("generate", llama, *OPTIONS).stdout, result.stderr
     size = format_size((llama / "model.safetensors").stat().st_size)
-    assert result.stderr == "".join(f"Downloading model.safetensors: {n} of {size}\n" for n in ("0 B", size))
+    # transformers imports torchao, which warns as it loads.
+    lines = [line for line in result.stderr.splitlines() if "/torchao/" not in line and "_pytree" not in line]
+    assert lines == [f"Downloading model.safetensors: {n} of {size}" for n in ("0 B", size)]
 
 
 def test_a_slow_download_gets_more_lines(monkeypatch, capsys):
@@ -71,6 +73,7 @@ def test_a_slow_download_gets_more_lines(monkeypatch, capsys):
     assert shown == "".join(f"Downloading a\\x1b.bin: {n}.0 MiB of 3.0 MiB\n" for n in (1, 2))
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_off(hub):
     hub.cut.add("model.safetensors")
     result = in_a_process("generate", NAME, *OPTIONS, env=hub.environment)

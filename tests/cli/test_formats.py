@@ -11,10 +11,10 @@ import pyarrow.parquet
 import pytest
 
 from offload_core import ConfigError
-from offload_core._cli import entries, text
-from offload_core._cli.entries import format_of
+from offload_core._cli.data import entries, text
+from offload_core._cli.data.entries import format_of
+from offload_core._cli.data.records import Chat, Completion, _warn_of_text, read_records
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.records import Chat, Completion, _warn_of_text, read_records
 from tests.cli.support import write, write_records
 from tests.cli.test_data import CHAT, SAVERS
 

@@ -11,11 +11,11 @@ import tokenizers
 import transformers
 
 from offload_core import ConfigError
-from offload_core._cli import text, tokens
-from offload_core._cli.dataset import Dataset
+from offload_core._cli.data import text, tokens
+from offload_core._cli.data.dataset import Dataset
+from offload_core._cli.data.records import Chat
+from offload_core._cli.data.tokens import IGNORED, Encoder
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.records import Chat
-from offload_core._cli.tokens import IGNORED, Encoder
 from tests.cli.support import CHAT_TEMPLATE, write, write_records
 
 _PROMPT = "{% if add_generation_prompt %}assistant:{% endif %}"

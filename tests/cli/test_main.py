@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from offload_core._cli import doctor
+from offload_core._cli import checks
 from tests.cli.support import NUMBERS, in_a_process, write
 
 COMMANDS = ["doctor", "plan", "tune", "finetune", "merge", "generate"]
@@ -142,11 +142,11 @@ def test_failures_that_are_not_ours(offload, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(doctor, "run", interrupt)
+    monkeypatch.setattr(checks, "run", interrupt)
     assert offload("doctor") == (130, "", "")
-    monkeypatch.setattr(doctor, "run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(checks, "run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     offload("doctor").assert_one_message("Out of memory. Lower --host-memory")
-    monkeypatch.setattr(doctor, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(checks, "run", lambda *_: 1 / 0)
     offload("doctor").assert_one_message("ZeroDivisionError: division by zero.*OFFLOAD_TRACEBACK=1")
     monkeypatch.setenv("OFFLOAD_TRACEBACK", "1")
     with pytest.raises(ZeroDivisionError):

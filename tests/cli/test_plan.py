@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import accelerators
-from offload_core._cli import disk_speed, estimate, plan, speeds
-from offload_core._cli.training import Trainer
+from offload_core._cli import disk_speed
+from offload_core._cli.finetuning.training import Trainer
+from offload_core._cli.planning import estimate, report, speeds
 from tests.cli.support import NUMBERS, in_a_process, write
 
 SPEEDS = ["--disk-speed", "1GB/s", "--tflops", 1]
@@ -189,7 +190,7 @@ def test_a_model_that_needs_values_gets_a_rule_of_thumb(offload, medium, monkeyp
 
 def test_a_device_takes_the_activations(offload, medium, monkeypatch):
     sim = accelerators.resolve_accelerator("sim")
-    monkeypatch.setattr(plan, "get_accelerator", lambda: sim)
+    monkeypatch.setattr(report, "get_accelerator", lambda: sim)
     monkeypatch.setattr(speeds, "_WIDTH", 64)
     planned = offload("plan", medium, "--device-memory", "2MiB", "--disk-speed", "1GB", "--json").json()
     assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.05)

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from offload_core._cli import finetune as finetune_module
+from offload_core._cli.finetuning import loop
 from tests.cli.support import NUMBERS, write
 from tests.cli.test_resuming import press_ctrl_c
 from tests.core.test_loading import MULTIMODAL
@@ -104,13 +104,13 @@ def test_a_kill_leaves_a_whole_model_and_a_run_that_resumes(finetune, prepare, o
 @pytest.mark.trains_in_a_fork
 def test_a_disk_that_fills_during_training_keeps_the_old_model(finetune, prepare, monkeypatch, old, new):
     def body(disk):
-        def fill_and_save(*args, real=finetune_module.save_result, **kwargs):
+        def fill_and_save(*args, real=loop.save_result, **kwargs):
             (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - 150_000))
             real(*args, **kwargs)
 
         prepare(folder := disk / "model", old, new)
         before = digest(folder), names(folder)
-        monkeypatch.setattr(finetune_module, "save_result", fill_and_save)
+        monkeypatch.setattr(loop, "save_result", fill_and_save)
         result = finetune(folder, folder)
         assert result.status == 1 and re.search("Cannot save to .*No space left.*Free some", result.stderr)
         assert (digest(folder), names(folder)) == before

@@ -10,9 +10,9 @@ import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from offload_core._cli.dataset import Dataset
+from offload_core._cli.data.dataset import Dataset
+from offload_core._cli.data.tokens import Encoder
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.tokens import Encoder
 from tests.cli.support import weights
 from tests.cli.test_finetune import PAIRS, SMALL, load, plain_loss, write_pairs
 from tests.disks import on_a_small_disk

@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import constants
 
 from offload_core import OffloadError
+from offload_core._cli.data.splits import files_of
 from offload_core._cli.jobs import Split
 from offload_core._cli.libraries import require
-from offload_core._cli.splits import files_of
 from tests.cli.support import write
 from tests.cli.test_data import CHAT
 from tests.cli.test_formats import PAIRS, ROWS, records, save

@@ -65,6 +65,7 @@ def run_on_a_rank(rank, words):
         )
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_a_scheduled_run_exactly(finetune, tmp_path):
     write("data.txt", NUMBERS[:70])
     finetune += ["--epochs", 2, *SCHEDULE, "--lora-rank", 64, "--lora-dropout", 0.3, "--nvme-path", "swap"]

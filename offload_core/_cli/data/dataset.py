@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import xxhash
 
-from offload_core._cli.entries import Place, format_of
+from offload_core._cli.data.entries import Place, format_of
+from offload_core._cli.data.records import Chat, Completion, Document, Record, read_records
+from offload_core._cli.data.splits import files_of
+from offload_core._cli.data.text import read_trimmed
+from offload_core._cli.data.tokens import Encoder, Example
 from offload_core._cli.jobs import DataFormat, Split
-from offload_core._cli.records import Chat, Completion, Document, Record, read_records
-from offload_core._cli.splits import files_of
-from offload_core._cli.text import read_trimmed
-from offload_core._cli.tokens import Encoder, Example
 from offload_core._errors import ConfigError
 
 logger = logging.getLogger(__name__)

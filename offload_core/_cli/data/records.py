@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offload_core._cli.entries import Place, parse_json, read_entries
+from offload_core._cli.data.entries import Place, parse_json, read_entries
+from offload_core._cli.data.text import find_non_text
 from offload_core._cli.jobs import DataFormat
-from offload_core._cli.text import find_non_text
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy
 import xxhash
 from numpy.typing import NDArray
 
-from offload_core._cli.records import Chat, Completion, Message
+from offload_core._cli.data.records import Chat, Completion, Message
 from offload_core._errors import ConfigError
 
 IGNORED = -100  # the label that torch's losses skip

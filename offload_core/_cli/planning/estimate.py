@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from offload_core._cli import formulas, models, quantization
-from offload_core._cli.dry_run import count_batch
+from offload_core._cli import models, quantization
 from offload_core._cli.footprint import Footprint
-from offload_core._cli.formulas import State
 from offload_core._cli.jobs import Planning
-from offload_core._cli.speeds import Speeds
+from offload_core._cli.planning import formulas
+from offload_core._cli.planning.dry_run import count_batch
+from offload_core._cli.planning.formulas import State
+from offload_core._cli.planning.speeds import Speeds
 from offload_core._heap import heap_slack_bytes
 from offload_core._paging.budgets import RESERVE_SHARE, default_room
 from offload_core._process import resident

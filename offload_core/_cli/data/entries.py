@@ -12,10 +12,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from offload_core._cli.arrow import read_arrow
-from offload_core._cli.jobs import DataFormat
-from offload_core._cli.tables import column_names, delimiter_of, read_rows
-from offload_core._cli.text import (
+from offload_core._cli.data.arrow import read_arrow
+from offload_core._cli.data.tables import column_names, delimiter_of, read_rows
+from offload_core._cli.data.text import (
     CHUNK_CHARACTERS,
     MAX_LINE_CHARACTERS,
     opening,
@@ -23,6 +22,7 @@ from offload_core._cli.text import (
     read_text,
     suffix_of,
 )
+from offload_core._cli.jobs import DataFormat
 from offload_core._errors import ConfigError
 
 _FORMAT_BY_SUFFIX = {

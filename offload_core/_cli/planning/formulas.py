@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from offload_core._cli.dry_run import Batch, Work
-from offload_core._cli.speeds import Speeds
+from offload_core._cli.planning.dry_run import Batch, Work
+from offload_core._cli.planning.speeds import Speeds
 from offload_core._paging.caches import rest_of
 from offload_core._paging.host import write_ahead_bytes
 

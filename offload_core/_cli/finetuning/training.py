@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from offload_core import AdamW, OffloadError
-from offload_core._cli.dataset import batched
+from offload_core._cli.data.dataset import batched
+from offload_core._cli.data.tokens import IGNORED, Example
+from offload_core._cli.finetuning.group import Group
 from offload_core._cli.jobs import Decay, Optimization, Recipe
-from offload_core._cli.team import Team
-from offload_core._cli.tokens import IGNORED, Example
 
 
 class Step(NamedTuple):
@@ -31,29 +31,29 @@ class Trainer:
     optimizer: AdamW
     device: torch.device
     recipe: Recipe
-    team: Team
+    group: Group
     optimization: Optimization
     total_steps: int
 
     def step(self, examples: list[Example], number: int) -> Step:
         targets, own_loss = _count_targets(examples), 0.0
         self.model.train()
-        for batches in batched(batched(examples, self.recipe.batch_size), self.team.size):
+        for batches in batched(batched(examples, self.recipe.batch_size), self.group.size):
             # At the end of an epoch, a rank with no share keeps in step with the others all the same.
-            batch = batches[self.team.rank] if self.team.rank < len(batches) else []
+            batch = batches[self.group.rank] if self.group.rank < len(batches) else []
             share = self._mean_loss(batch or examples[:1]) * (_count_targets(batch) / targets)
-            (share * self.team.size).backward()  # the engine averages the ranks' gradients
+            (share * self.group.size).backward()  # the engine averages the ranks' gradients
             own_loss += share.item()
-        loss = sum(self.team.gather(own_loss))
+        loss = sum(self.group.gather(own_loss))
         limit = self.optimization.max_grad_norm or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit).item()
         # Or the next checkpoint would replace a good one with weights that are NaN.
-        self.team.each(lambda: check_finite(number, loss=loss, gradient=norm))
-        (group,) = self.optimizer.param_groups
-        peak = group["lr"]
-        group["lr"] = rate = peak * _schedule(self.optimization, number - 1, self.total_steps)
+        self.group.each(lambda: check_finite(number, loss=loss, gradient=norm))
+        (options,) = self.optimizer.param_groups
+        peak = options["lr"]
+        options["lr"] = rate = peak * _schedule(self.optimization, number - 1, self.total_steps)
         self.optimizer.step()
-        group["lr"] = peak  # which is what a checkpoint holds
+        options["lr"] = peak  # which is what a checkpoint holds
         self.optimizer.zero_grad()
         return Step(loss, norm, rate, sum(len(example.tokens) for example in examples))
 
@@ -62,12 +62,12 @@ class Trainer:
         """The mean loss of a target token."""
         self.model.eval()
         own_sum, targets = 0.0, 0
-        for joined in batched(examples, self.recipe.batch_size * self.team.size):
-            batch = joined[self.team.rank :: self.team.size]
+        for joined in batched(examples, self.recipe.batch_size * self.group.size):
+            batch = joined[self.group.rank :: self.group.size]
             # A rank with no share of the last batch keeps in step with the others all the same.
             own_sum += self._mean_loss(batch or joined[:1]).item() * _count_targets(batch)
             targets += _count_targets(joined)
-        return sum(self.team.gather(own_sum)) / targets
+        return sum(self.group.gather(own_sum)) / targets
 
     def _mean_loss(self, batch: Sequence[Example]) -> torch.Tensor:
         def padded(rows: Iterable[Any], filler: int) -> torch.Tensor:

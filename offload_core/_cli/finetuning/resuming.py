@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,16 @@ from torch import nn
 
 from offload_core import AdamW, CheckpointError, ConfigError, Engine
 from offload_core._atomic.files import replacing_file
-from offload_core._checkpoint import manifest
 from offload_core._cli import lora
+from offload_core._cli.destination import CHECKPOINT
+from offload_core._cli.finetuning.group import Group
 from offload_core._cli.jobs import Finetuning, Optimization
-from offload_core._cli.team import Team
 from offload_core._folders import advice_for
 from offload_core._tensor.weights import is_wrapper, with_parts
 
 logger = logging.getLogger(__name__)
 
-_FOLDER, _SETTINGS = "checkpoint", "settings.json"
+_SETTINGS = "settings.json"
 # What a setting is where the file lacks it.
 _DEFAULTS = {
     **vars(Optimization()),
@@ -55,10 +54,6 @@ class Position:
     eval_loss_before: dict[str, float]
 
 
-def has_checkpoint(output: Path) -> bool:
-    return os.path.exists(output / _FOLDER / manifest.NAME)
-
-
 def settings_of(job: Finetuning, *, ranks: int, data: str, tokenizer: str) -> Settings:
     options = {**vars(job), **vars(job.recipe), **vars(job.optimization)}
     chosen = {name: options[name] for name in (*_FIXED_OPTIONS, *_BATCH_OPTIONS, *_LENGTH_OPTIONS)}
@@ -68,7 +63,7 @@ def settings_of(job: Finetuning, *, ranks: int, data: str, tokenizer: str) -> Se
 
 def check_settings(output: Path, settings: Settings) -> None:
     """They are in a file of their own, so that a wrong one is refused before the model is loaded."""
-    path = output / _FOLDER / _SETTINGS
+    path = output / CHECKPOINT / _SETTINGS
     try:
         content = _DEFAULTS | json.loads(path.read_bytes())
         saved = {name: content[name] for name in settings}
@@ -110,10 +105,16 @@ def check_settings(output: Path, settings: Settings) -> None:
 
 class Checkpoints:
     def __init__(
-        self, engine: Engine, model: nn.Module, optimizer: AdamW, team: Team, output: Path, settings: Settings
+        self,
+        engine: Engine,
+        model: nn.Module,
+        optimizer: AdamW,
+        group: Group,
+        output: Path,
+        settings: Settings,
     ) -> None:
-        self._engine, self._optimizer, self._team = engine, optimizer, team
-        self._output, self._folder, self._settings = output, output / _FOLDER, settings
+        self._engine, self._optimizer, self._group = engine, optimizer, group
+        self._output, self._folder, self._settings = output, output / CHECKPOINT, settings
         self._saved_step: int | None = None
         self.ranks_changed = False  # since the checkpoint that was loaded
         self._module, self._frozen_checksum = model, None
@@ -133,15 +134,15 @@ class Checkpoints:
     def save(self, position: Position) -> None:
         if position.step == self._saved_step:
             return
-        if failure := self._team.leader(self._write_settings):
+        if failure := self._group.leader(self._write_settings):
             raise CheckpointError(failure)
-        extra = {"position": vars(position), "frozen": self._frozen_checksum, "ranks": self._team.size}
+        extra = {"position": vars(position), "frozen": self._frozen_checksum, "ranks": self._group.size}
         self._engine.save_checkpoint(self._folder, self._module, self._optimizer, extra)
         self._saved_step = position.step
 
     def load(self, total_steps: int) -> Position:
         extra = self._engine.load_checkpoint(self._folder, self._module, self._optimizer)
-        return self._team.each(lambda: self._position_in(extra, total_steps))
+        return self._group.each(lambda: self._position_in(extra, total_steps))
 
     def _position_in(self, extra: Any, total_steps: int) -> Position:
         if not isinstance(extra, dict) or extra.keys() != {"position", "frozen", "ranks"}:
@@ -150,7 +151,7 @@ class Checkpoints:
             raise ConfigError(
                 f"The adapter in {self._output} was trained on other weights. Give the same MODEL."
             )
-        self.ranks_changed = extra["ranks"] != self._team.size
+        self.ranks_changed = extra["ranks"] != self._group.size
         position = Position(**extra["position"])
         if position.step > total_steps:
             raise ConfigError(

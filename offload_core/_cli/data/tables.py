@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from offload_core._cli.text import MAX_LINE_CHARACTERS, read_lines, suffix_of
+from offload_core._cli.data.text import MAX_LINE_CHARACTERS, read_lines, suffix_of
 from offload_core._errors import ConfigError
 
 _DELIMITERS = ",;\t|"

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 from offload_core._cli.display import without_logging
+from offload_core._cli.finetuning.training import next_token_loss
 from offload_core._cli.jobs import Recipe
-from offload_core._cli.training import next_token_loss
 from offload_core._torch_private import FakeTensorMode, TorchDispatchMode, in_backward
 
 logger = logging.getLogger(__name__)

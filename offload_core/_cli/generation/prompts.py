@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from offload_core._cli.entries import Place, format_of, read_entries
+from offload_core._cli.data.entries import Place, format_of, read_entries
+from offload_core._cli.data.records import Chat, checked_messages, checked_text, unpacked
+from offload_core._cli.data.text import find_non_text, read_lines
+from offload_core._cli.data.tokens import Encoder
 from offload_core._cli.jobs import DataFormat, Generation
-from offload_core._cli.records import Chat, checked_messages, checked_text, unpacked
-from offload_core._cli.text import find_non_text, read_lines
-from offload_core._cli.tokens import Encoder
 from offload_core._errors import ConfigError
 
 _FIELDS = ("prompt", "messages", "text", "system", "tools")

@@ -20,19 +20,19 @@ T = TypeVar("T")
 _PATIENCE = datetime.timedelta(days=1)
 
 
-class Team:
-    def __init__(self, group: Any = None) -> None:
-        self._group = group
-        self.rank = 0 if group is None else distributed.get_rank()
-        self.size = 1 if group is None else distributed.get_world_size()
+class Group:
+    def __init__(self, process_group: Any = None) -> None:
+        self._process_group = process_group
+        self.rank = 0 if process_group is None else distributed.get_rank()
+        self.size = 1 if process_group is None else distributed.get_world_size()
         self.is_leader = self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
-        if self._group is not None:
+        if self._process_group is not None:
             try:
-                distributed.all_gather_object(values, value, self._group)
+                distributed.all_gather_object(values, value, self._process_group)
             except RuntimeError as error:
                 raise OffloadError("Another rank has stopped. Its own message says why.") from error
         return values
@@ -49,7 +49,7 @@ class Team:
 
     def each(self, work: Callable[[], T]) -> T:
         """Do work that involves no other rank. If it fails on any, all stop, with one message."""
-        if self._group is None:
+        if self._process_group is None:
             return work()
         try:
             result, failure = work(), None
@@ -71,15 +71,15 @@ class Team:
 
 
 @contextlib.contextmanager
-def assemble() -> Iterator[Team]:
+def assemble() -> Iterator[Group]:
     if not is_one_of_several():
-        yield Team()
+        yield Group()
         return
     start_if_launched(get_accelerator())
     # On the host, and apart from the engine's collectives, whose order it must not disturb.
-    team = Team(distributed.new_group(backend="gloo", timeout=_PATIENCE))
+    group = Group(distributed.new_group(backend="gloo", timeout=_PATIENCE))
     # Every rank reads the same data, and would give the same warnings about it.
-    logger = logging.getLogger(__package__)
-    logger.setLevel(logging.NOTSET if team.is_leader else logging.ERROR)
-    yield team
+    logger = logging.getLogger("offload_core._cli")
+    logger.setLevel(logging.NOTSET if group.is_leader else logging.ERROR)
+    yield group
     distributed.destroy_process_group()

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from offload_core._cli.data.text import opening
 from offload_core._cli.jobs import DataFormat
 from offload_core._cli.libraries import require
-from offload_core._cli.text import opening
 from offload_core._errors import ConfigError
 
 _BATCH_ROWS = 64

@@ -1,0 +1,1 @@
+"""Reads files and data sets, and makes tokens of them, for `finetune` and `generate`."""
