@@ -18,7 +18,9 @@ options = parser.parse_args()
 
 # Sixteen sequences from Python's language reference.
 tokenizer = AutoTokenizer.from_pretrained(options.model)
-sequences = torch.tensor(tokenizer.encode(topics["assignment"], max_length=1024, truncation=True)).view(16, 64)
+sequences = torch.tensor(tokenizer.encode(topics["assignment"], max_length=1024, truncation=True)).view(
+    16, 64
+)
 nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
 
 with offload_core.Engine(options.nvme_path, options.host_memory) as engine:

@@ -1,6 +1,9 @@
 import gc
 import os
 import signal
+import sys
+
+import pytest
 
 # For the processes that tests start too: rounding depends on the number of threads, and idle ones spin.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -17,3 +20,12 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """Once sim has started autograd's device thread, a forked child cannot run a backward pass."""
     items.sort(key=lambda item: item.get_closest_marker("trains_in_a_fork") is None)
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_is_left():
+    """It would change what every later engine of this process does."""
+    yield
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()
+        pytest.fail("The test has left a process group.")

@@ -39,6 +39,7 @@ def output_of(*arguments, **environment):
     return child.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_the_step_model_at_the_real_size(tmp_path):
     title, _, spills, row, *stalls, figures = output_of(
         "-c", _MODEL_PROGRAM, tmp_path, XDG_CACHE_HOME=str(tmp_path)

@@ -48,9 +48,9 @@ def comparable(value):
     return value
 
 
-def sweep(engine, samples_per_op):
+def sweep(engine, samples_per_op, stride=1):
     compared, failures = 0, {}
-    for op in op_db:
+    for op in op_db[::stride]:
         if op.name.startswith(UNDEFINED) or not (dtypes := op.supported_dtypes("cpu")):
             continue
         print(op.name, file=sys.stderr)  # names the culprit of a crash
@@ -86,4 +86,4 @@ if __name__ == "__main__":
     with offload_core.Engine(
         sys.argv[1], host_memory="64KiB", min_paged_bytes=0, accelerator="cpu"
     ) as engine:
-        print(json.dumps(sweep(engine, int(sys.argv[2]))))
+        print(json.dumps(sweep(engine, *map(int, sys.argv[2:]))))

@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -23,6 +24,11 @@ ROOT = Path(__file__).parents[2]
 
 # Unfused, it rounds as torch.optim.AdamW does by default.
 adamw = functools.partial(offload_core.AdamW, fused=False)
+
+
+def sample_and_whole(name, sample, whole):
+    """A long sweep runs whole only in `make test-all`."""
+    return pytest.mark.parametrize(name, [sample, pytest.param(whole, marks=pytest.mark.slow)])
 
 
 def is_paged(tensor):

@@ -63,6 +63,7 @@ def test_sixteen_layers_in_a_budget_of_two(tmp_path):
     assert max(growth) < 80 * MIB  # the weights are 256 MiB
 
 
+@pytest.mark.slow
 def test_every_phase_of_a_model_far_larger_than_the_budget(tmp_path):
     growth = run_script(
         """

@@ -28,6 +28,7 @@ from tests.core.support import (
     press_ctrl_c,
     run_script,
     sabotage,
+    sample_and_whole,
 )
 from tests.disks import on_a_small_disk
 
@@ -451,7 +452,8 @@ FORKING = """
 """
 
 
-def test_a_hundred_kills_while_saving(tmp_path):
+@sample_and_whole("kills", 25, 100)
+def test_kills_while_saving(tmp_path, kills):
     script = """
     def train_and_save():
         run, done = resume(engine := new_engine())
@@ -461,7 +463,7 @@ def test_a_hundred_kills_while_saving(tmp_path):
             engine.save_checkpoint(folder, *run, done + 1)
 
     chance, left_files, window, before = random.Random(0), 0, 2 * save_seconds, 0
-    for _ in range(100):
+    for _ in range(STEPS):
         reading, writing = os.pipe()
         child = fork(train_and_save)
         os.close(writing)
@@ -477,7 +479,7 @@ def test_a_hundred_kills_while_saving(tmp_path):
     engine.save_checkpoint(folder, *run, done)
     print(json.dumps([done, left_files, os.listdir(folder)]))
     """
-    commits, left_files, names = run_script(FORKING.replace("STEPS", "100") + script, tmp_path)
+    commits, left_files, names = run_script((FORKING + script).replace("STEPS", str(kills)), tmp_path)
     assert commits > 0 and left_files > 0 and len(names) == 4
 
 

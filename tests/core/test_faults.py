@@ -25,6 +25,7 @@ from tests.core.support import (
     press_ctrl_c,
     regression_loss,
     sabotage,
+    sample_and_whole,
     train,
     twins,
 )
@@ -123,7 +124,8 @@ class Corrupting(accelerators.CpuAccelerator):
         )
 
 
-def test_three_hundred_schedules_of_faults(cpu_engine):
+@sample_and_whole("count", 75, 300)
+def test_schedules_of_faults(cpu_engine, count):
     def loop(model, build, clip):
         optimizer = build(model.parameters())
         torch.manual_seed(1)
@@ -146,7 +148,7 @@ def test_three_hundred_schedules_of_faults(cpu_engine):
         (functools.partial(adamw, step_in_backward=True), None),
     ]
     endings = []
-    for seed in range(300):
+    for seed in range(count):
         dice, (build, clip) = random.Random(seed), loops[seed % 3]
         faults = Faults(
             seed=seed,
@@ -167,7 +169,7 @@ def test_three_hundred_schedules_of_faults(cpu_engine):
                 endings.append("same")
             except offload_core.StorageError as error:
                 endings.append("damaged" if "damaged" in str(error) else "failed")
-    assert all(endings.count(ending) > 20 for ending in ("same", "damaged", "failed"))
+    assert all(endings.count(ending) > count / 15 for ending in ("same", "damaged", "failed"))
 
 
 def test_an_edit_that_fails_half_way_is_refused_until_overwritten(cpu_engine):

@@ -235,6 +235,7 @@ def test_the_idle_openmp_team_lasts_only_while_an_engine_pages(tmp_path):
     assert threads == {"paging": 2, "paging again": 2}
 
 
+@pytest.mark.slow
 def test_two_thousand_steps_are_flat(tmp_path):
     """In its own process: in a heap that numpy has asked huge pages for, the kernel fills holes at any time."""
     written, (_, early, _, late) = run_script(

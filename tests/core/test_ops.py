@@ -12,15 +12,16 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from tests.core.support import KIB, ROOT, assert_same, is_paged, paged, plain
+from tests.core.support import KIB, ROOT, assert_same, is_paged, paged, plain, sample_and_whole
 
 
-def test_torchs_own_samples_of_its_ops(tmp_path):
-    command = [sys.executable, "-m", "tests.core.op_sweep", tmp_path, "2"]
+@sample_and_whole("stride", 5, 1)
+def test_torchs_own_samples_of_its_ops(tmp_path, stride):
+    command = [sys.executable, "-m", "tests.core.op_sweep", tmp_path, "2", str(stride)]
     report = json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1])
     # These two raise: one resizes its target in place, and one reads its indices by address.
     assert set(report["failures"]) <= {"addbmm.", "tensor_split."}, report["failures"]
-    assert report["compared"] > 1000
+    assert report["compared"] > 1000 / stride
 
 
 # Each gets a paged 300 x 200 matrix, which is larger than the budget, and a way to make plain operands.

@@ -13,7 +13,10 @@ from tests.core.models import FAMILIES, VOCABULARY, build, greedy, model_loss
 from tests.core.support import assert_same, assert_trains_alike, hit_rate, is_paged, plain, train, twins
 
 
-@pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
+@pytest.mark.parametrize(
+    "checkpointing",
+    [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("reentrant", "not reentrant"))],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_training(any_engine, caplog, family, checkpointing):
     model = build(family)
@@ -23,6 +26,11 @@ def test_training(any_engine, caplog, family, checkpointing):
     engine = any_engine("384KiB", min_paged_bytes="4KiB")
     assert_trains_alike(engine, model, model_loss, steps=2, clip=1)
     assert engine.stats().bytes_read and not [r for r in caplog.records if r.name.startswith("offload_core")]
+
+
+@pytest.mark.parametrize("checkpointing", ["reentrant", "not reentrant"])
+def test_activation_checkpointing(any_engine, caplog, checkpointing):
+    test_training(any_engine, caplog, "llama", checkpointing)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "t5"])

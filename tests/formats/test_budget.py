@@ -80,7 +80,7 @@ def test_a_qlora_step_reads_under_a_third_of_a_lora_step_and_writes_nothing(save
     assert 0 < qlora[0] <= 0.3 * lora[0] and qlora[1] == 0
 
 
-@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+@pytest.mark.parametrize("library", ["bitsandbytes", pytest.param("torchao", marks=pytest.mark.slow)])
 def test_8_bit_state_cuts_a_steps_traffic(tmp_path, library):
     pytest.importorskip(library)
     full, small = run_script(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from offload_core._ranks.storage import storage_of
 from offload_core._tensor.weights import named_weights
 from tests.core.support import adamw, assert_same, is_paged, plain
 from tests.formats import checkpoints
@@ -57,7 +58,11 @@ def on_a_rank(rank, source):
 
     with rank.engine("256KiB", min_paged_bytes=1024) as engine:
         model = engine.offload(with_lora(engine.from_pretrained(source, dtype=torch.float32)))
-        assert engine.stats().paged_bytes < 0.7 * sum(w.nbytes for w in named_weights(model).values())
+        assert all(
+            storage_of(w)
+            for name, w in named_weights(model).items()
+            if name.endswith(("qdata", "base_layer.weight")) and is_paged(w)
+        )
         gradients = adapter_after_training(model, torch.optim.SGD, 1, own_loss)["gradients"]
         assert all(is_paged(weight) for weight in model.parameters() if weight.nbytes >= 4096)
         return gradients

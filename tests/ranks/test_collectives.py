@@ -126,7 +126,7 @@ def test_a_steady_step_pickles_nothing_and_never_waits_for_the_device(rank, devi
         waits = sim.host_waits()
         with mock.patch.object(dist, "all_gather_object", side_effect=pickle.PicklingError):
             train(model, optimizer, [rank.number], wide_loss, clip=1.0, passes=2)
-            engine._data_parallel.meet("stop counting", None)
+            engine._data_parallel.all_gather("stop counting", None)
         assert sim.host_waits() == waits
 
 
