@@ -18,7 +18,7 @@ from accelerators._device_count import count_devices, is_built
 from accelerators._direct_io_probe import direct_io_failure
 from accelerators._ipex import load_ipex
 from accelerators._torch_device import TorchDeviceAccelerator, TorchEvent, TorchStream
-from aio_kernels._staging import StagingRing
+from aio_kernels import StagingRing
 
 _TOLERATED_WASTE_BYTES = 1 << 20
 _SLOT_BYTES = 4 << 20

@@ -6,6 +6,7 @@ from aio_kernels._handle import aio_handle
 from aio_kernels._memory import ALIGNMENT, is_io_memory, is_locked, locked_empty
 from aio_kernels._queue import ENGINES, IoQueue
 from aio_kernels._request import Priority, Request
+from aio_kernels._staging import StagingRing
 
 __all__ = [
     "ALIGNMENT",
@@ -15,6 +16,7 @@ __all__ = [
     "IoQueue",
     "Priority",
     "Request",
+    "StagingRing",
     "aio_handle",
     "checksums",
     "is_io_memory",
