@@ -1,5 +1,6 @@
 """Each script in examples/, run as a user runs it, against plain PyTorch."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -17,6 +18,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.formats import pipelines
+from tests.ranks.launch import _processes as processes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -39,6 +41,15 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+def as_main(argv, folder, variables):
+    """In a process that has done the slow imports."""
+    os.chdir(folder)
+    os.environ.update(variables)
+    sys.argv = list(map(str, argv))
+    with open(f"{folder}.out", "w") as output, contextlib.redirect_stdout(output):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
 @pytest.fixture
 def run(tmp_path):
     settings = {
@@ -50,6 +61,14 @@ def run(tmp_path):
     }
 
     def run_example(name, *arguments, launcher=()):
+        if not launcher:
+            script = processes.Process(
+                target=as_main, args=([EXAMPLES / name, *arguments], tmp_path, settings)
+            )
+            script.start()
+            script.join()
+            assert script.exitcode == 0
+            return Path(f"{tmp_path}.out").read_bytes().decode()
         command = [sys.executable, *launcher, EXAMPLES / name, *arguments]
         result = subprocess.run(
             command, cwd=tmp_path, env={**os.environ, **settings}, capture_output=True, check=False

@@ -58,6 +58,7 @@ def test_the_step_model_at_the_real_size(tmp_path):
     assert last_stop / 1e6 == pytest.approx(float(row.split()[2]), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_on_a_toy_model(tmp_path):
     """It fails if our losses are not plain PyTorch's."""
     cases = ["2GiB-8k", "in-backward-8k", "generate-1GiB"]

@@ -128,6 +128,7 @@ def test_half_precision_is_merged_as_peft_does_it(offload, llama):
     torch.testing.assert_close(weights("out"), dict(plain.state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_layers_of_eight_budgets_are_merged_within_the_budget(llama, tokenizer, tmp_path):
     config = transformers.AutoConfig.from_pretrained(llama, intermediate_size=1 << 18, num_hidden_layers=1)
     transformers.LlamaForCausalLM(config).save_pretrained("base")

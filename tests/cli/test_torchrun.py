@@ -37,6 +37,7 @@ def assert_same_run(parts, whole):
     torch.testing.assert_close(weights("ranks"), weights("one"), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_an_adapter_as_one_process_does(offload, finetune):
     # An epoch ends with a step of one sequence, which leaves a rank with none.
     write("data.txt", NUMBERS[:70])

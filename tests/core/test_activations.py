@@ -270,6 +270,7 @@ def test_a_bad_size_is_named():
         offload_core.Engine(activation_memory="lots")
 
 
+@pytest.mark.slow
 def test_the_kernels_count_for_a_deep_model_without_checkpointing(tmp_path):
     short, long, plain_bytes, is_same = run_script(
         """

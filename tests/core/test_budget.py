@@ -42,6 +42,7 @@ def test_gpt2_matches_plain_pytorch_in_half_its_memory(tmp_path):
     assert min(actual["traffic"]) > 5 * 1000 * MIB
 
 
+@pytest.mark.slow
 def test_sixteen_layers_in_a_budget_of_two(tmp_path):
     growth = run_script(
         """

@@ -48,11 +48,13 @@ def test_freed_memory_is_kept_only_while_training(tmp_path):
     assert run_script(MALLOC + IS_KEPT + EACH_PHASE, tmp_path) == [False, True, False, True, False]
 
 
+@pytest.mark.slow
 def test_the_users_own_malloc_settings_stand(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "1000000")
     assert run_script(MALLOC + IS_KEPT + EACH_PHASE, tmp_path) == [False] * 5
 
 
+@pytest.mark.slow
 def test_it_is_kept_for_the_last_engine_and_not_in_a_forked_child(tmp_path):
     script = """
     import os

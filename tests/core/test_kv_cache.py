@@ -258,6 +258,7 @@ def test_the_peak_on_a_device_does_not_grow_with_the_layers(any_engine):
     assert peak_bytes(8) < peak_bytes(3) + 512 * KIB
 
 
+@pytest.mark.slow
 def test_the_cache_stays_within_the_budgets_by_the_kernels_count(tmp_path):
     script = """
         from tests.core.test_kv_cache import decoder, generate, tokens

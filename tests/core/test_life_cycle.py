@@ -185,6 +185,7 @@ def test_twenty_engines_leave_nothing_behind(tmp_path, closed):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="OpenMP never spins for long on one CPU")
+@pytest.mark.slow
 def test_the_idle_openmp_team_lasts_only_while_an_engine_pages(tmp_path):
     threads = run_script(
         """

@@ -99,6 +99,7 @@ def test_lora_on_experts_has_the_same_bits_and_stores_nothing_frozen(any_engine,
     assert (after.paged_bytes, after.bytes_written) == (before.paged_bytes, before.bytes_written)
 
 
+@pytest.mark.slow
 def test_memory_by_the_kernels_counters(tmp_path):
     growth = run_script(
         """

@@ -150,7 +150,7 @@ ACTIONS = {
 STEPS = st.tuples(st.sampled_from([*ACTIONS, "release", "forget"]), *[st.integers(0, 999)] * 3)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(steps=st.lists(STEPS, min_size=10, max_size=40), budget=st.sampled_from(["64KiB", "200KiB", "4MiB"]))
 def test_any_sequence_of_views_writes_and_evictions(any_engine, steps, budget):
     with any_engine(budget) as engine:

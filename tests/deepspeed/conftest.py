@@ -1,7 +1,6 @@
 import gc
 
 import pytest
-import torch.distributed as dist
 
 from offload_core.deepspeed import _config
 from tests.core.conftest import ACCELERATORS, poison_free_frames, seed  # noqa: F401
@@ -12,9 +11,6 @@ def as_a_new_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(_config, "_reported_keys", set())
-    yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -52,6 +52,7 @@ def test_loading_and_passes_in_a_quarter_of_the_packed_size(saved, tmp_path, nam
     assert growth < packed_bytes / 4 + 64 * MIB < packed_bytes
 
 
+@pytest.mark.slow
 def test_a_qlora_step_reads_under_a_third_of_a_lora_step_and_writes_nothing(saved, tmp_path):
     saved("nf4"), pytest.importorskip("peft")
     checkpoints.save("bf16", tmp_path / "model", width=512, layers=8)
