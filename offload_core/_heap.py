@@ -5,7 +5,7 @@ import os
 from offload_core._process import libc, resident
 from offload_core._sizes import MIB
 
-_CHECK_BYTES = 16 * MIB
+_CHECK_BYTES = 2 * MIB  # unpacking a quantized weight frees many times its size
 _MIN_SLACK_BYTES, _MAX_SLACK_BYTES = 16 * MIB, 320 * MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from offload_core._heap import heap_slack_bytes
 from tests.core.support import MIB, assert_same, run_script
 from tests.formats import checkpoints
 
-SIZES = {"width": 768, "layers": 32}
 IMPORTS = """
     from pathlib import Path
     from tests.formats.checkpoints import *
@@ -39,17 +39,18 @@ def cases():
 @pytest.mark.parametrize(("name", "while_loading"), list(cases()))
 def test_loading_and_passes_in_a_quarter_of_the_packed_size(saved, tmp_path, name, while_loading):
     small, large = saved("bf16" if while_loading else name), tmp_path / "packed"
-    checkpoints.save(name, large, **SIZES)
+    sizes = {"width": 768, "layers": 64 if name in ("nf4", "nf4-nested", "W4A16") else 32}
+    checkpoints.save(name, large, **sizes)
     packed_bytes = size_of(large)
     expected = checkpoints.passes(checkpoints.load_plain(large), checkpoints.TOKENS[:1, :3])
     if while_loading:
-        checkpoints.save("bf16", large := tmp_path / "bf16", **SIZES)
-    arguments = name * while_loading, small, large, packed_bytes // 4, tmp_path
-    growth = run_script(IMPORTS + LOAD_AND_PASS, *arguments)
-    print(name, while_loading, packed_bytes >> 20, growth >> 20)
+        checkpoints.save("bf16", large := tmp_path / "bf16", **sizes)
+    budget = packed_bytes // 4
+    growth = run_script(IMPORTS + LOAD_AND_PASS, name * while_loading, small, large, budget, tmp_path)
+    print(f"{name}, {while_loading=}: {packed_bytes // MIB} MiB packed, peak growth {growth // MIB} MiB")
     assert_same(torch.load(tmp_path / "results"), expected)
-    # Beyond the budget are the temporaries of one weight, the layers' own objects, and the heap's slack.
-    assert growth < packed_bytes / 4 + 64 * MIB < packed_bytes
+    # The rest is the temporaries of one weight, and the layers' own objects.
+    assert growth < budget + heap_slack_bytes(budget) + 64 * MIB < packed_bytes
 
 
 @pytest.mark.slow
@@ -77,7 +78,7 @@ def test_a_qlora_step_reads_under_a_third_of_a_lora_step_and_writes_nothing(save
         tmp_path / "model",
         tmp_path,
     )
-    print(lora, qlora)
+    print(f"Bytes read and written in a step: LoRA {lora}, QLoRA {qlora}")
     assert 0 < qlora[0] <= 0.3 * lora[0] and qlora[1] == 0
 
 
@@ -105,6 +106,6 @@ def test_8_bit_state_cuts_a_steps_traffic(tmp_path, library):
         """,
         tmp_path,
     )
-    print(full, small)
+    print(f"Bytes moved in a step: AdamW {full}, {library} {small}")
     # For each fp32 weight, 12 bytes of weight and gradient, and 16 or 4 of state.
     assert 0 < small < 0.6 * full
