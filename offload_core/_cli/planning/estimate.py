@@ -22,7 +22,7 @@ from offload_core._tensor.matmul import matrix_tile_bytes
 from offload_core._tensor.placing import Placing
 
 # The tokenizer, the buffers for I/O, and code that only a real step touches.
-_RUNTIME_BYTES = 160 * MIB
+_RUNTIME_BYTES = 176 * MIB
 _LEAST_LAZY_BYTES = 64 * MIB
 
 
@@ -115,7 +115,7 @@ def make_plan(job: Planning, config: Any, machine: Machine) -> Plan:
     host_cache = cache if is_on_host else machine.host_budget
     ram_bytes = sum(resident()) + _RUNTIME_BYTES + min(host_cache, sum(state))  # with what a run would import
     if is_on_host:
-        ram_bytes += plain_bytes + min(heap_slack_bytes(cache), plain_bytes // 8 + state.gradients // 4)
+        ram_bytes += plain_bytes + min(heap_slack_bytes(cache), max(plain_bytes // 8, state.gradients // 2))
 
     traffic = formulas.Traffic(0, 0)
     if sum(state) > max(cache, host_cache):
