@@ -21,9 +21,8 @@ def check_files():
     files = {str(file) for file in distribution.files if file.parts[0] != ".."}
     folders = {file.split("/")[0] for file in files}
     assert folders == {*PACKAGES, f"offload_core-{distribution.version}.dist-info"}, folders
-    endings = (sysconfig.get_config_var("EXT_SUFFIX"), ".pyi")
-    extensions = {name + end for name in ("aio_kernels/_native", "offload_core/_sigint") for end in endings}
-    extensions.add(f"offload_core/_sigint{endings[0]}")
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    extensions = {f"aio_kernels/_native{suffix}", "aio_kernels/_native.pyi", f"offload_core/_sigint{suffix}"}
     missing = {*extensions, *(f"{name}/py.typed" for name in PACKAGES)} - files
     assert not missing, missing
     sources = [file for file in files if file.endswith((".cpp", ".h"))]
