@@ -6,8 +6,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from offload_core._tensor.weights import is_wrapper, named_weights
+
 VOCABULARY = 128
 TOKENS = torch.randint(VOCABULARY, (2, 16), generator=torch.Generator().manual_seed(0))
+
+
+def large_weights(model):
+    """Those that must be paged. A wrapper has no bytes of its own."""
+    return {name: w for name, w in named_weights(model).items() if not is_wrapper(w) and w.nbytes >= 4096}
 
 
 def llama(width=128, layers=2):

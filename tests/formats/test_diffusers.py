@@ -19,9 +19,9 @@ from diffusers.hooks import apply_group_offloading
 from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer
 
 from offload_core import ConfigError, LoadError
-from offload_core._tensor.weights import is_wrapper, named_weights
 from tests.core.support import MIB, ROOT, assert_same, is_paged, peak_memory, plain, reset_peak_memory
 from tests.formats import pipelines
+from tests.formats.checkpoints import large_weights
 from tests.formats.pipelines import denoiser, denoising_loss, draw
 
 BUILDERS = {"unet": pipelines.unet_pipeline, "transformer": pipelines.transformer_pipeline}
@@ -234,7 +234,7 @@ def test_quantized_while_loading_and_before(any_engine, folder, tmp_path, monkey
     for name, options in (source, {"quantization_config": config()}), (tmp_path / "packed", {}):
         model = engine.from_pretrained(name, **options)
         assert_same(passes(model), expected)
-        large = [w for w in named_weights(model).values() if not is_wrapper(w) and w.nbytes >= 4096]
+        large = large_weights(model).values()
         assert all(map(is_paged, large)) and any(weight.element_size() == 1 for weight in large)
 
 

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper
 
 from offload_core._ranks.storage import storage_of
 from offload_core._tensor.weights import named_weights
 from tests.core.support import adamw, assert_same, is_paged, plain
 from tests.formats import checkpoints
-from tests.formats.checkpoints import language_loss, load_plain, with_lora
+from tests.formats.checkpoints import language_loss, large_weights, load_plain, with_lora
 from tests.ranks.launch import launch
 
 peft = pytest.importorskip("peft")
@@ -59,9 +58,13 @@ def on_a_rank(rank, source):
 
     with rank.engine("256KiB", min_paged_bytes=1024) as engine:
         model = engine.offload(with_lora(engine.from_pretrained(source, dtype=torch.float32)))
+        assert all(
+            storage_of(w)
+            for name, w in named_weights(model).items()
+            if name.endswith(("qdata", "base_layer.weight")) and is_paged(w)
+        )
         gradients = adapter_after_training(model, torch.optim.SGD, 1, own_loss)["gradients"]
-        # A wrapper has no bytes of its own.
-        large = {n: w for n, w in named_weights(model).items() if w.nbytes >= 4096 and not is_wrapper(w)}
+        large = large_weights(model)
         assert all(map(is_paged, large.values()))
         packed = [weight for name, weight in large.items() if name.endswith(("qdata", "base_layer.weight"))]
         assert packed and all(map(storage_of, packed))

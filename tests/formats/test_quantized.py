@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import offload_core
 from accelerators import resolve_accelerator
-from offload_core._tensor.weights import is_wrapper, named_weights
+from offload_core._tensor.weights import named_weights
 from tests.core.support import assert_same, is_paged, plain
 from tests.formats import checkpoints
-from tests.formats.checkpoints import FORMATS, TOKENS, WHILE_LOADING, load_plain, passes
+from tests.formats.checkpoints import FORMATS, TOKENS, WHILE_LOADING, large_weights, load_plain, passes
 from tests.ranks.launch import launch
 from tests.trainers.support import fresh_accelerate  # noqa: F401
 
@@ -23,7 +23,7 @@ COMPRESSOR = "compressed_tensors.compressors.model_compressors.model_compressor"
 
 
 def assert_large_weights_are_paged(model):
-    large = {name: w for name, w in named_weights(model).items() if not is_wrapper(w) and w.nbytes >= 4096}
+    large = large_weights(model)
     assert large and not [name for name, weight in large.items() if not is_paged(weight)]
 
 
