@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -24,8 +24,6 @@ MAX_QUEUE_DEPTH = 4096
 MAX_THREADS = 256
 
 live_queues: weakref.WeakSet[IoQueue] = weakref.WeakSet()
-# Called with each new queue; this is how tests put faults into queues that other code makes.
-on_new_queue: list[Callable[[IoQueue], None]] = []
 
 
 class IoQueue:
@@ -59,8 +57,6 @@ class IoQueue:
         self._staging_worker = StagingWorker(self._native)
         self._closed = False
         live_queues.add(self)
-        for callback in on_new_queue:
-            callback(self)
 
     def read(
         self,

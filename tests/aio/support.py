@@ -14,6 +14,7 @@ import textwrap
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,7 +110,7 @@ def in_child(body):
 
 def run_python(source, *arguments):
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
 
 
 def lower_limit(which, value):

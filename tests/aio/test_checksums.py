@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aio_kernels import ALIGNMENT, IoQueue, checksums, locked_empty
-from aio_kernels._faults import Faults, inject
+from tests.aio.faults import Faults, inject
 from tests.aio.support import MIB, random_bytes
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from aio_kernels import File, IoQueue, locked_empty
-from aio_kernels._faults import Faults, inject
+from tests.aio.faults import Faults, inject
 from tests.aio.support import (
     MIB,
     assert_round_trip,

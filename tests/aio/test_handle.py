@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from aio_kernels import ALIGNMENT, IoQueue, aio_handle, is_locked
-from aio_kernels._faults import Faults, inject, paused
+from tests.aio.faults import Faults, inject, paused
 from tests.aio.support import MIB, descriptors, in_child, lower_limit, mapping_at, random_bytes, raw
 
 

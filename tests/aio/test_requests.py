@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from aio_kernels import File, IoQueue, Priority, locked_empty
-from aio_kernels._faults import Faults, inject, paused
+from tests.aio.faults import Faults, inject, paused
 from tests.aio.support import (
     MIB,
     assert_round_trip,
@@ -202,8 +202,9 @@ def test_import_starts_no_thread_and_exit_finishes_writes(tmp_path):
     program = """
         import os, sys, threading, torch
         before = os.listdir("/proc/self/task")
-        from aio_kernels import File, IoQueue, _faults, _queue
+        from aio_kernels import File, IoQueue, _queue
         assert os.listdir("/proc/self/task") == before
+        from tests.aio.faults import Faults, inject
 
         # A daemon thread that is waiting when the interpreter ends. It makes no torch call, because
         # torch itself aborts the process if such a thread is inside one.
@@ -213,7 +214,7 @@ def test_import_starts_no_thread_and_exit_finishes_writes(tmp_path):
         request = stuck.write(File.temporary(sys.argv[1]), 0, torch.ones(9))
         threading.Thread(target=request.wait, daemon=True).start()
 
-        with _faults.inject(_faults.Faults(late=1, max_delay_seconds=0.02)):
+        with inject(Faults(late=1, max_delay_seconds=0.02)):
             for engine in _queue.ENGINES:
                 try:
                     queue = IoQueue(engine=engine, queue_depth=2)

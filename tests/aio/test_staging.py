@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from aio_kernels import Priority
-from aio_kernels._faults import Faults, inject, paused
+from tests.aio.faults import Faults, inject, paused
 from tests.aio.support import eventually, in_child, raw
 
 

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aio_kernels import File, IoQueue, Priority, locked_empty
-from aio_kernels._faults import Faults, inject
+from tests.aio.faults import Faults, inject
 from tests.aio.support import MIB, assert_round_trip, random_bytes, raw, resident_bytes
 
 GUARD = 0xA5

@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 import offload_core
-from aio_kernels._faults import Faults, inject
 from offload_core import CheckpointError
 from offload_core._checkpoint import load, manifest, stream
+from tests.aio.faults import Faults, inject
 from tests.core.support import (
     advance,
     assert_same,

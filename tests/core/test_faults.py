@@ -12,8 +12,8 @@ from torch import nn
 
 import accelerators
 import offload_core
-from aio_kernels._faults import Faults, inject
 from offload_core._optim import kernel
+from tests.aio.faults import Faults, inject
 from tests.core.support import (
     adamw,
     assert_same,

@@ -8,10 +8,10 @@ from torch import nn
 
 import offload_core
 from aio_kernels import Priority
-from aio_kernels._faults import Faults, inject, paused
 from offload_core._paging.block import Content
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
+from tests.aio.faults import Faults, inject, paused
 from tests.core.support import (
     KIB,
     MIB,

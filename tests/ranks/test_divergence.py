@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import offload_core
-from aio_kernels._faults import Faults, inject
 from offload_core import ConfigError, DistributedError, StorageError
 from offload_core._ranks import schedule, step
+from tests.aio.faults import Faults, inject
 from tests.core import models
 from tests.core.support import assert_same, is_paged, plain
 from tests.ranks.launch import launch, on_ranks, slow

@@ -1,4 +1,4 @@
-"""A seeded simulator of a bad disk, for this project's tests. It is not public.
+"""A seeded simulator of a bad disk.
 
     with inject(Faults(seed=1, short=0.3, late=0.3, reorder=0.5)):
         ...  # Every queue misbehaves, even one that is made in here, and results must not change.
@@ -7,12 +7,13 @@ The seed fixes the random numbers. Which call draws which also depends on the re
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from errno import EIO
 from typing import Literal
+from unittest import mock
 
-from aio_kernels._queue import IoQueue, live_queues, on_new_queue
+from aio_kernels._queue import IoQueue, live_queues
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +66,17 @@ def inject(faults: Faults, queue: IoQueue | None = None) -> Iterator[None]:
             faults.only != "read",
         )
 
+    def construct(target: IoQueue, **settings: object) -> None:
+        plain_construct(target, **settings)
+        apply(target)
+
+    plain_construct = IoQueue.__init__
     for target in _targets(queue):
         apply(target)
-    if queue is None:
-        on_new_queue.append(apply)
     try:
-        yield
+        with nullcontext() if queue else mock.patch.object(IoQueue, "__init__", construct):
+            yield
     finally:
-        if queue is None:
-            on_new_queue.remove(apply)
         for target in _targets(queue):
             target._native.clear_faults()
 
