@@ -20,8 +20,16 @@ import numpy as np
 import pytest
 import torch
 
+from aio_kernels import ENGINES
+
 MIB = 1 << 20
 libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mainly_on(engine):
+    """For a costly test, whose runs on the other engines are marked slow."""
+    engines = [pytest.param(name, marks=() if name == engine else pytest.mark.slow) for name in ENGINES]
+    return pytest.mark.parametrize("engine", engines, indirect=True)
 
 
 def random_bytes(nbytes, seed=0):

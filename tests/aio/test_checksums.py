@@ -7,7 +7,7 @@ import torch
 
 from aio_kernels import ALIGNMENT, IoQueue, checksums, locked_empty
 from tests.aio.faults import Faults, inject
-from tests.aio.support import MIB, random_bytes
+from tests.aio.support import MIB, mainly_on, random_bytes
 
 
 def crc32c(data):
@@ -27,6 +27,7 @@ def test_each_block_gets_its_crc32c():
     assert checksums(b"") == b""
 
 
+@mainly_on("threads")
 @pytest.mark.parametrize("nbytes", [0, 17, 5 * ALIGNMENT, 3 * MIB + 17])
 @pytest.mark.parametrize("shift", [0, 64], ids=["in place", "bounced"])
 def test_requests_bring_the_sums_of_what_moved(engine, file, nbytes, shift):

@@ -18,6 +18,7 @@ from tests.aio.support import (
     in_child,
     libc,
     lower_limit,
+    mainly_on,
     needs_seccomp,
     random_bytes,
     raw,
@@ -33,6 +34,7 @@ def assert_fails(request, code, path):
     assert request.done() and not request.cancel()
 
 
+@mainly_on("linux_aio")
 @pytest.mark.parametrize("length", [0, 1, 8192, 3 * MIB - 4096, 3 * MIB - 1])
 @pytest.mark.parametrize(("shift", "offset"), [(0, 0), (1, 0), (0, 9)])
 def test_a_truncated_file(queue, path, length, shift, offset):
@@ -121,6 +123,7 @@ def test_o_direct_refused_only_at_the_transfer(queue, file, path, caplog):
     assert ["O_DIRECT" in message for message in caplog.messages] == [True]
 
 
+@mainly_on("linux_aio")
 @needs_seccomp
 @pytest.mark.usefixtures("on_real_disk")
 def test_o_direct_refused_at_open(engine, path, caplog):

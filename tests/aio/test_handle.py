@@ -11,7 +11,16 @@ import torch
 
 from aio_kernels import ALIGNMENT, IoQueue, aio_handle, is_locked
 from tests.aio.faults import Faults, inject, paused
-from tests.aio.support import MIB, descriptors, in_child, lower_limit, mapping_at, random_bytes, raw
+from tests.aio.support import (
+    MIB,
+    descriptors,
+    in_child,
+    lower_limit,
+    mainly_on,
+    mapping_at,
+    random_bytes,
+    raw,
+)
 
 
 def test_settings():
@@ -41,6 +50,7 @@ def test_return_values(handle, path):
     assert handle.sync_pread(buffer=result, filename=path, file_offset=0) == 3
 
 
+@mainly_on("threads")
 @pytest.mark.parametrize("nbytes", [0, 1, 4097, 5 * MIB + 1])
 def test_files_hold_raw_bytes_are_private_and_are_not_truncated(handle, path, nbytes):
     source = random_bytes(nbytes)
@@ -65,6 +75,7 @@ def test_a_descriptor_may_be_closed_at_once(handle, path, flags):
     assert handle.wait() == 2 and path.read_bytes() == 2 * raw(source)
 
 
+@mainly_on("threads")
 def test_calls_that_share_bytes_keep_their_order(handle, tmp_path):
     dice = random.Random(0)
     memory = random_bytes(60_000)
@@ -120,6 +131,7 @@ def test_validate_notices_a_disk_that_loses_writes(handle):
         handle.write(torch.ones(9), "/dev/zero", True)
 
 
+@mainly_on("threads")
 @pytest.mark.parametrize("limit_first", [True, False])
 @pytest.mark.parametrize("files", [150, pytest.param(1000, marks=pytest.mark.slow)])
 def test_more_files_than_descriptors(engine, tmp_path, monkeypatch, limit_first, files):

@@ -11,6 +11,7 @@ from tests.aio.support import (
     drop_lock_privilege,
     in_child,
     libc,
+    mainly_on,
     mapping_at,
     random_bytes,
     resident_bytes,
@@ -66,6 +67,7 @@ def test_a_buffer_made_in_inference_mode_is_writable_outside():
     assert tensor.fill_(2).sum() == 16
 
 
+@mainly_on("io_uring")
 def test_a_low_lock_limit_gives_unlocked_memory_and_one_warning(engine, tmp_path, caplog):
     def body():
         drop_lock_privilege(64 << 10)

@@ -17,6 +17,7 @@ from tests.aio.support import (
     descriptors,
     eventually,
     in_child,
+    mainly_on,
     mapping_at,
     random_bytes,
     raw,
@@ -39,6 +40,7 @@ def test_demand_goes_first_then_the_oldest(engine, file, path):
     assert list(path.read_bytes()) == [1, 2, 3, 4, 5]
 
 
+@mainly_on("threads")
 def test_demand_does_not_wait_for_stuck_background_work(queue, file):
     file.allocate(0, 64 * MIB)
     with inject(Faults(only="write", late=1, max_delay_seconds=1), queue):
@@ -71,6 +73,7 @@ def test_cancel_tells_the_truth_in_a_race(engine, path):
     assert torch.equal(result, source * ~torch.tensor(cancelled)[:, None])
 
 
+@mainly_on("linux_aio")
 def test_progress_needs_no_waiter(queue, file, path):
     source = random_bytes(20 * MIB + 1)
     queue.write(file, 0, source, Priority.BACKGROUND)
@@ -92,6 +95,7 @@ def test_ctrl_c_interrupts_a_wait_and_the_request_goes_on(queue, file, path):
     assert path.read_bytes() == b"\1" * 5
 
 
+@mainly_on("linux_aio")
 def test_an_interval_timer_does_no_harm(engine, file):
     def body():
         ticks = []

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from aio_kernels import Priority
 from tests.aio.faults import Faults, inject, paused
-from tests.aio.support import eventually, in_child, raw
+from tests.aio.support import eventually, in_child, mainly_on, raw
 
 
 class Remote(torch.Tensor):
@@ -35,6 +35,7 @@ def staging_threads():
     return [thread for thread in threading.enumerate() if thread.name == "aio-staging"]
 
 
+@mainly_on("threads")
 @pytest.mark.parametrize(
     "arrange",
     [lambda x: x, lambda x: x.permute(2, 1, 0), lambda x: x[:, :, ::2], lambda x: x[0, 0, 0]],

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from aio_kernels import File, IoQueue, Priority, locked_empty
 from tests.aio.faults import Faults, inject
-from tests.aio.support import MIB, assert_round_trip, random_bytes, raw, resident_bytes
+from tests.aio.support import MIB, assert_round_trip, mainly_on, random_bytes, raw, resident_bytes
 
 GUARD = 0xA5
 DTYPES = [torch.uint8, torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
@@ -38,6 +38,7 @@ LARGE = [
 ]
 
 
+@mainly_on("threads")
 @pytest.mark.parametrize(
     ("nbytes", "shift", "offset"),
     [(nbytes, *place) for nbytes in (0, 1, 4095, 4096, 4097) for place in PLACES] + LARGE,
@@ -53,6 +54,7 @@ def test_exact_bytes_and_file_length(queue, file, path, nbytes, shift, offset):
     assert (padded[:shift] == GUARD).all() and (padded[shift + nbytes :] == GUARD).all()
 
 
+@mainly_on("io_uring")
 @quick
 @given(
     steps=st.lists(
@@ -80,6 +82,7 @@ def test_a_file_follows_a_bytearray_on_a_bad_disk(engine, path, steps, block_siz
     assert path.read_bytes() == model
 
 
+@mainly_on("linux_aio")
 @quick
 @given(
     offset=st.integers(1, 3 * 4096),
@@ -107,6 +110,7 @@ def test_unaligned_file_bytes_into_aligned_memory(
     assert (padded[:4096] == GUARD).all() and (padded[-4096:] == GUARD).all()
 
 
+@mainly_on("threads")
 @quick
 @given(data=st.data(), dtype=st.sampled_from(DTYPES), shape=st.lists(st.integers(0, 14), max_size=4))
 def test_any_dtype_and_strides(queue, file, path, data, dtype, shape):
@@ -129,6 +133,7 @@ def test_any_dtype_and_strides(queue, file, path, data, dtype, shape):
     assert raw(whole) == raw(expected_whole)
 
 
+@mainly_on("threads")
 def test_large_strided_expanded_and_parameter_tensors(queue, file, path):
     weight = torch.nn.Parameter(torch.randn(1500, 1001))
     for source in (weight.t(), weight[:, 3:-2], weight[0].expand(1200, -1)):
@@ -139,6 +144,7 @@ def test_large_strided_expanded_and_parameter_tensors(queue, file, path):
         assert torch.equal(result.t(), source)
 
 
+@mainly_on("linux_aio")
 def test_concurrent_writes_that_share_blocks(engine, path):
     """Neighbours go through different queues and opens, as they would from different processes."""
     dice = random.Random(0)
@@ -159,6 +165,7 @@ def test_concurrent_writes_that_share_blocks(engine, path):
     assert path.read_bytes() == raw(source)
 
 
+@mainly_on("linux_aio")
 def test_many_small_rows_from_many_threads(queue, path):
     table = torch.randn(2000, 768)
     path.write_bytes(b"header" + raw(table))
@@ -200,6 +207,7 @@ def test_a_tensor_over_2_gib(file):
     os.truncate(file.path, 0)
 
 
+@mainly_on("threads")
 def test_only_unaligned_transfers_touch_the_small_bounce_ring(engine, file):
     tensor = locked_empty(64 * MIB + 1).fill_(1)
     with IoQueue(engine=engine) as queue:

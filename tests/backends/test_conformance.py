@@ -66,7 +66,14 @@ class TestOnFakeDrivers(test_backend.TestBackend):
     # A child process has no fakes. test_device_count.py covers how these two are detected.
     test_detection_leaves_the_process_safe_to_fork = None
 
-    @pytest.fixture(params=["cuda", "xpu", "xpu with aligned blocks", "xpu that the disk refuses"])
+    @pytest.fixture(
+        params=[
+            "cuda",
+            "xpu",
+            pytest.param("xpu with aligned blocks", marks=pytest.mark.slow),
+            "xpu that the disk refuses",
+        ]
+    )
     def accelerator(self, request, monkeypatch, sim):
         if request.param == "cuda":
             FakeCuda(monkeypatch, sim)

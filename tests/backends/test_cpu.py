@@ -1,14 +1,13 @@
 """The cpu backend, and the checks that the contract makes for every backend."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from accelerators import AcceleratorError, CpuAccelerator
 from accelerators._host_memory import host_memory_info
+from tests.aio.support import drop_lock_privilege, in_child, mapping_at
 
 GIB = 1 << 30
 cpu = CpuAccelerator()
@@ -37,16 +36,7 @@ def test_pin_memory_resolves_lazy_views_and_ignores_the_default_device():
 
 
 def is_inherited(tensor):
-    with open("/proc/self/smaps") as maps:
-        inside = False
-        for line in maps:
-            first = line.split()[0]
-            if not first.endswith(":"):
-                begin, end = (int(bound, 16) for bound in first.split("-"))
-                inside = begin <= tensor.data_ptr() < end
-            elif inside and first == "VmFlags:":
-                return "dc" not in line.split()
-    raise AssertionError("not mapped")
+    return "dc" not in mapping_at(tensor.data_ptr())["VmFlags"]
 
 
 def test_only_scratch_memory_is_kept_from_forks():
@@ -65,17 +55,12 @@ def test_scratch_memory_is_untouched():
 
 
 def test_is_pinned_is_false_when_the_lock_is_refused():
-    program = """if True:
-        import os, resource, torch, accelerators
-        cpu = accelerators.resolve_accelerator("cpu")
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
-        if os.getuid() == 0:
-            os.setuid(65534)  # root may lock without limit
+    def body():
+        drop_lock_privilege(64 << 10)
         small, large = cpu.pin_memory(torch.ones(10)), cpu.pin_memory(torch.ones(100_000))
-        print(cpu.is_pinned(small), cpu.is_pinned(large), large.sum().item())
-    """
-    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert child.stdout == "True False 100000.0\n", child.stderr
+        assert cpu.is_pinned(small) and not cpu.is_pinned(large) and large.sum() == 100_000
+
+    in_child(body)
 
 
 @pytest.fixture

@@ -205,6 +205,13 @@ def test_an_entry_point_to_something_that_its_module_has_yet_to_define(install):
     assert get_accelerator().name == "Acme"
 
 
+def test_a_plugin_imported_before_the_first_question(install):
+    install("get_accelerator()\n" + acme())
+    importlib.import_module("acme_plugin")
+    assert get_accelerator().name == "Acme"
+
+
+@pytest.mark.slow
 def test_a_plugin_imported_before_the_library(install, tmp_path):
     install("get_accelerator()\n" + acme())
     program = "import acme_plugin, accelerators; print(accelerators.get_accelerator().name)"
@@ -213,6 +220,7 @@ def test_a_plugin_imported_before_the_library(install, tmp_path):
     assert (child.stdout, child.stderr) == ("Acme\n", "")
 
 
+@pytest.mark.slow
 def test_sim_stays_out_of_the_way_until_named_even_after_a_backward():
     program = """
         import os, threading, torch, accelerators

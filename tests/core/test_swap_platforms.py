@@ -41,7 +41,7 @@ def large_pages(monkeypatch):
     monkeypatch.setattr(libc, "mmap", strict_mmap)
 
 
-@pytest.mark.parametrize("drives", [1, 2])
+@pytest.mark.parametrize("drives", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_saving_after_training_with_large_pages(cpu_engine, tmp_path, large_pages, drives):
     folders = [tmp_path / f"swap{drive}" for drive in range(drives)]
     engine = cpu_engine("384KiB", nvme_path=folders, min_paged_bytes="4KiB")
