@@ -1,6 +1,6 @@
 """The `offload` command.
 
-Each command has a module of its name, whose import registers it. Their work and shared parts are beside them.
+`jobs.py` declares each command's options, and the module of its name does its work. Shared parts are beside them.
 torch is imported only once a command runs, so that `--help` is quick.
 """
 
@@ -13,7 +13,6 @@ from collections.abc import Sequence
 
 import typer
 
-from offload_core._cli import doctor, finetune, generate, merge, plan, run, tune  # noqa: F401
 from offload_core._cli.app import app
 from offload_core._cli.display import complain, logging_to_stderr
 from offload_core._cli.stdout import reserving_stdout

@@ -11,12 +11,11 @@ from pathlib import Path
 from offload_core._atomic.folder import recover
 from offload_core._checkpoint import manifest
 from offload_core._cli.footprint import Footprint
-from offload_core._cli.jobs import Finetuning
+from offload_core._cli.jobs import Finetune
 from offload_core._cli.lora import ADAPTER_CONFIG
-from offload_core._cli.machine import nearest_existing
+from offload_core._cli.paths import explaining, nearest_existing
 from offload_core._cli.saving import MODEL_CONFIG
 from offload_core._errors import ConfigError, StorageError
-from offload_core._folders import advice_for
 from offload_core._sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -29,8 +28,8 @@ def has_checkpoint(output: Path) -> bool:
     return os.path.exists(output / CHECKPOINT / manifest.NAME)
 
 
-def choose_output(job: Finetuning) -> Path:
-    output = _default_output(job) if job.output is None else job.output.expanduser()
+def choose_output(job: Finetune) -> Path:
+    output = _default_output(job) if job.output is None else job.output
     _free_bytes(output)  # first, since it also repairs what a killed save has left
     if job.resume and not has_checkpoint(output):
         raise ConfigError(f"{output} has no checkpoint to resume. Check --output, or leave out --resume.")
@@ -69,7 +68,7 @@ def refuse_mixture(output: Path, is_adapter: bool) -> None:
 
 def replaces_its_model(model: str, output: Path) -> bool:
     try:
-        return output.samefile(os.path.expanduser(model))
+        return output.samefile(model)
     except OSError:
         return False
 
@@ -83,10 +82,13 @@ def require_room(output: Path, nbytes: int) -> int:
     return free_bytes
 
 
-def check_room(job: Finetuning, steps: int, output: Path, footprint: Footprint, merged_bytes: int) -> None:
+def check_room(job: Finetune, steps: int, output: Path, footprint: Footprint, merged_bytes: int) -> None:
     """Find out before training whether the run can be saved."""
     results = footprint.trained + merged_bytes
-    free_bytes = require_room(output, results + footprint.checkpoint * _checkpoints_to_fit(job, steps))
+    checkpoints = 0
+    if job.save_every:  # an old checkpoint stays until the new one is whole
+        checkpoints = 1 if job.resume or job.save_every >= steps else 2
+    free_bytes = require_room(output, results + footprint.checkpoint * checkpoints)
     if free_bytes < footprint.checkpoint:
         logger.warning(
             "%s has room for the result, but not for a checkpoint: that needs %s, and %s is free. If SIGTERM or "
@@ -100,25 +102,15 @@ def check_room(job: Finetuning, steps: int, output: Path, footprint: Footprint, 
 
 def _free_bytes(output: Path) -> int:
     """Also finds out, and leaves nothing behind, whether the folder can be written."""
-    try:
+    with explaining(f"Cannot save to {output}", "Give --output a writable folder."):
         recover(output)
         existing = nearest_existing(output)
         tempfile.TemporaryFile(dir=existing).close()
         return shutil.disk_usage(existing).free
-    except OSError as error:
-        advice = advice_for(error, "Give --output a writable folder.")
-        raise ConfigError(f"Cannot save to {output}: {error.strerror}. {advice}") from error
 
 
-def _checkpoints_to_fit(job: Finetuning, steps: int) -> int:
-    """An old checkpoint stays until the new one is whole."""
-    if job.save_every is None:
-        return 0
-    return 1 if job.resume or job.save_every >= steps else 2
-
-
-def _default_output(job: Finetuning) -> Path:
-    stem = f"{Path(job.model).expanduser().resolve().name}-finetuned"
+def _default_output(job: Finetune) -> Path:
+    stem = f"{Path(job.model).resolve().name}-finetuned"
     if not job.resume:
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         return next(Path(name) for name in names if not os.path.lexists(name))

@@ -7,13 +7,14 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy
 
 from accelerators import get_accelerator
 from aio_kernels import File, Request
-from offload_core._cli.machine import open_queue
-from offload_core._errors import StorageError
+from offload_core._cli.paths import explaining
+from offload_core._errors import ConfigError, StorageError
 from offload_core._sizes import MIB, format_size
 
 _PAGE_BYTES = 8 * MIB
@@ -29,9 +30,7 @@ class DiskProbe:
         self._frames = get_accelerator().pinned_empty(_PAGES_IN_FLIGHT * _PAGE_BYTES).split(_PAGE_BYTES)
         # Random, because some drives and file systems compress.
         for index, frame in enumerate(self._frames):
-            frame.numpy()[:] = numpy.frombuffer(
-                numpy.random.default_rng(index).bytes(_PAGE_BYTES), numpy.uint8
-            )
+            frame.numpy().data[:] = numpy.random.default_rng(index).bytes(_PAGE_BYTES)
         file.allocate(0, pages * _PAGE_BYTES)
         # Reading what was never written does not reach the disk.
         filled, _ = self._move({}, [(page, True) for page in range(pages)], fill_seconds)
@@ -49,7 +48,7 @@ class DiskProbe:
     ) -> tuple[int, float]:
         pending: deque[Request] = deque()
         moved = 0
-        with open_queue(settings) as queue:
+        with open_handle(settings).queue as queue:
             began = time.perf_counter()
             for page, is_write in transfers:
                 if len(pending) == _PAGES_IN_FLIGHT:
@@ -68,16 +67,22 @@ class DiskProbe:
 @contextlib.contextmanager
 def probing(folder: Path, fill_seconds: float) -> Iterator[DiskProbe]:
     """The probe's file has no name, so nothing is left behind."""
+    with (
+        explaining(f"Cannot measure the disk in {folder}", "Give a writable folder with free space."),
+        File.temporary(folder) as file,
+    ):
+        free_bytes = shutil.disk_usage(folder).free
+        if (pages := min(free_bytes // 2 // _PAGE_BYTES, _MOST_PAGES)) < _FEWEST_PAGES:
+            raise StorageError(
+                f"Measuring {folder} needs {format_size(2 * _FEWEST_PAGES * _PAGE_BYTES)}, but only "
+                f"{format_size(free_bytes)} is free. Free some space."
+            )
+        yield DiskProbe(file, pages, fill_seconds)
+
+
+def open_handle(settings: Mapping[str, int]) -> Any:
+    """Its queue is the one that `Engine(io=settings)` would use."""
     try:
-        with File.temporary(folder) as file:
-            free_bytes = shutil.disk_usage(folder).free
-            if (pages := min(free_bytes // 2 // _PAGE_BYTES, _MOST_PAGES)) < _FEWEST_PAGES:
-                raise StorageError(
-                    f"Measuring {folder} needs {format_size(2 * _FEWEST_PAGES * _PAGE_BYTES)}, but only "
-                    f"{format_size(free_bytes)} is free. Free some space."
-                )
-            yield DiskProbe(file, pages, fill_seconds)
-    except OSError as error:
-        raise StorageError(
-            f"Cannot measure the disk in {folder}: {error.strerror}. Give a writable folder with free space."
-        ) from error
+        return get_accelerator().aio_handle(**settings)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{getattr(error, 'strerror', None) or error}.") from error

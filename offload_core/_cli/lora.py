@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from offload_core._cli import quantization
 from offload_core._cli.jobs import Recipe
 from offload_core._cli.libraries import require
@@ -26,19 +28,19 @@ def adapter_base(name: str) -> str | None:
     """If `name` is an adapter's folder, the model that it was trained on."""
     if not has_adapter(name):
         return None
-    path = Path(os.path.expanduser(name), ADAPTER_CONFIG)
+    path = Path(name, ADAPTER_CONFIG)
     try:
         base = json.loads(path.read_bytes())["base_model_name_or_path"]
     except (OSError, ValueError, KeyError, TypeError):
         base = None
     if not base or not isinstance(base, str):
         raise LoadError(f"{path} does not name a model in base_model_name_or_path. Save the adapter again.")
-    return base
+    return os.path.expanduser(base)
 
 
 def adapter_settings(folder: str) -> dict[str, Any]:
     require_peft()
-    path = Path(os.path.expanduser(folder), ADAPTER_CONFIG)
+    path = Path(folder, ADAPTER_CONFIG)
     try:
         config = json.loads(path.read_bytes())
         return {name: config.get(name) for name in _HIDDEN_SETTINGS}
@@ -49,7 +51,7 @@ def adapter_settings(folder: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def model_under(name: str) -> Iterator[str]:
     """What to load for MODEL before its adapter, if it has one. As in transformers, one beside it comes first."""
-    folder = Path(os.path.expanduser(name)).absolute()
+    folder = Path(name).absolute()
     if not (has_adapter(name) and os.path.isfile(folder / "config.json")):
         if (base := adapter_base(name)) and base.startswith(("/", ".")) and not os.path.exists(base):
             raise LoadError(
@@ -68,20 +70,19 @@ def model_under(name: str) -> Iterator[str]:
 
 def tokenizer_source(model: str, adapter: str | None) -> str:
     """An adapter may have been trained with a chat template of its own."""
-    if adapter is not None and os.path.isfile(Path(os.path.expanduser(adapter), "tokenizer_config.json")):
+    if adapter is not None and os.path.isfile(Path(adapter, "tokenizer_config.json")):
         return adapter
     return model
 
 
 def has_adapter(name: str) -> bool:
-    return os.path.isfile(Path(os.path.expanduser(name), ADAPTER_CONFIG))
+    return os.path.isfile(Path(name, ADAPTER_CONFIG))
 
 
 def load_adapter(model: Any, folder: str, *, is_trainable: bool = False) -> Any:
     import peft
-    from safetensors import SafetensorError
 
-    path = Path(folder).expanduser()
+    path = Path(folder)
     # Without them, peft would take the folder's name for one on the Hub.
     if not any(path.glob("adapter_model.*")):
         raise LoadError(f"{folder} has no adapter_model.safetensors. Save the adapter again.")
@@ -120,9 +121,7 @@ def has_embeddings(adapted: Any, folder: str) -> bool:
     more, fewer = (
         peft.get_peft_model_state_dict(adapted, save_embedding_layers=flag) for flag in (True, False)
     )
-    return not (more.keys() - fewer.keys()).isdisjoint(
-        peft.load_peft_weights(os.path.expanduser(folder), "cpu")
-    )
+    return not (more.keys() - fewer.keys()).isdisjoint(peft.load_peft_weights(folder, "cpu"))
 
 
 def _portable_name(name: str) -> str:

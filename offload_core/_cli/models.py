@@ -1,7 +1,6 @@
 """Loads configs, models and tokenizers, and readies a model for training."""
 
 import copy
-import dataclasses
 import logging
 import os
 import re
@@ -9,24 +8,23 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
+import transformers
 
 from offload_core import Engine
 from offload_core._cli import lora, quantization
+from offload_core._cli.downloads import DownloadLines
 from offload_core._cli.jobs import Recipe
 from offload_core._errors import ConfigError, LoadError
 from offload_core._integrations.quantizers import quantization_of
-from offload_core._loading import check_quantization, require_transformers
+from offload_core._loading import check_quantization
+from offload_core._loading.pretrained import explaining_failure
 
 logger = logging.getLogger(__name__)
 
 
 def load_config(name: str) -> Any:
-    require_transformers()
-    import transformers
-
-    from offload_core._loading.pretrained import explaining_failure
-
     if not _may_show_bars():
         transformers.logging.disable_progress_bar()
     if base := lora.adapter_base(name):
@@ -35,10 +33,9 @@ def load_config(name: str) -> Any:
         )
     if not name.endswith(".json"):  # `plan` needs only a config
         _refuse_file(name)
-    path = os.path.expanduser(name)
-    with explaining_failure(path, transformers.AutoConfig):
+    with explaining_failure(name, transformers.AutoConfig):
         # Left unset, transformers would stop to ask.
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # BERT and its kin can be built as one, but would see the very token that they are to predict.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
         getattr(config, "is_decoder", False) or getattr(config, "causal", False)
@@ -73,10 +70,6 @@ def load_model(
     is_replaced: bool = False,
 ) -> Any:
     """`is_replaced` says that the model will be saved over its own files."""
-    import transformers
-
-    from offload_core._cli.downloads import DownloadLines
-
     quantization.check(name, config, quantize)
     quantization.require_libraries(name, config, quantize)
     chosen = None if dtype == "auto" else getattr(torch, dtype)
@@ -123,12 +116,10 @@ def load_model(
 
 def _is_a_part(model: Any, folder: str) -> bool:
     """transformers leaves out a vision tower, or heads that predict further tokens, without reporting them."""
-    import safetensors
-
     if type(model.config) is not type(load_config(folder)):
         return True
     ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    for path in Path(folder).expanduser().glob("model*.safetensors"):
+    for path in Path(folder).glob("model*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             names = file.keys()
         # The rest of what it ignores is buffers of older versions.
@@ -138,13 +129,9 @@ def _is_a_part(model: Any, folder: str) -> bool:
 
 
 def load_tokenizer(name: str, config: Any) -> Any:
-    import transformers
-
     _refuse_file(name)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            os.path.expanduser(name), config=config, trust_remote_code=False
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise LoadError(f"Cannot load the tokenizer of {name}. Save one beside the model.") from error
     # Given a folder without one, transformers can build a tokenizer that knows no words.
@@ -162,7 +149,7 @@ def load_tokenizer(name: str, config: Any) -> Any:
 
 
 def _refuse_file(name: str) -> None:
-    if os.path.isfile(os.path.expanduser(name)):
+    if os.path.isfile(name):
         raise LoadError(f"{name} is a file. MODEL is a Hugging Face name, or a folder with a config.json.")
 
 
@@ -171,10 +158,11 @@ def context_length(config: Any) -> int | None:
     return limit if isinstance(limit, int) and limit > 0 else None
 
 
-def settle_recipe(name: str, config: Any, recipe: Recipe, *, trains_adapter: bool) -> Recipe:
-    """Chooses the dtype, and refuses what can be refused before the weights are downloaded."""
+def config_to_train(recipe: Recipe) -> Any:
+    """Also settles the recipe's dtype, and refuses what can be refused before the weights are downloaded."""
+    config = load_config(name := recipe.model)
     quantization.check(name, config, recipe.quantize)
-    if (method := quantization.saved_method(config)) and not trains_adapter:
+    if (method := quantization.saved_method(config)) and not recipe.trains_adapter:
         raise ConfigError(
             f"{name} is quantized with {method}, so only an adapter can be trained. Add --lora-rank, or use "
             "the model that it was made from."
@@ -185,9 +173,9 @@ def settle_recipe(name: str, config: Any, recipe: Recipe, *, trains_adapter: boo
         )
     if recipe.lora_rank is not None:
         lora.require_peft()
-    if recipe.dtype != "auto":
-        return recipe
-    return dataclasses.replace(recipe, dtype="bfloat16" if method or recipe.quantize else "float32")
+    if recipe.dtype == "auto":
+        recipe.dtype = "bfloat16" if method or recipe.quantize else "float32"
+    return config
 
 
 def prepare(model: Any, recipe: Recipe, adapter: str | None = None) -> Any:
@@ -204,8 +192,6 @@ def prepare(model: Any, recipe: Recipe, adapter: str | None = None) -> Any:
 
 
 def build_without_weights(config: Any, dtype: str) -> Any:
-    import transformers
-
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=getattr(torch, dtype)

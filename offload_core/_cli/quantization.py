@@ -1,12 +1,10 @@
-"""Quantized models: what they need, how they are loaded, and how large they are once packed."""
+"""Quantized models: what they need, and how they are loaded and trained."""
 
-import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Config
 
 from offload_core._cli.libraries import require
 from offload_core._errors import ConfigError
@@ -19,9 +17,7 @@ _LIBRARIES = {
     "compressed-tensors": "compressed_tensors",
     "torchao": "torchao",
 }
-# bitsandbytes has an fp32 scale for every 64 weights, or an 8-bit one and an fp32 scale for every 256 of those.
-_4_BITS, _NESTED_4_BITS = 4 + 32 / 64, 4 + (8 + 32 / 256) / 64
-_NF4: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+NF4: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 
 
 def saved_method(config: Any) -> str | None:
@@ -46,11 +42,9 @@ def loading_options(
     config: Any, dtype: torch.dtype | None, quantize: str | None, *, is_trained: bool
 ) -> dict[str, Any]:
     """For `from_pretrained`."""
-    from transformers.utils.quantization_config import BitsAndBytesConfig, Mxfp4Config
-
     if quantize:
         return {
-            "quantization_config": BitsAndBytesConfig(**_NF4, bnb_4bit_compute_dtype=dtype or config.dtype)
+            "quantization_config": BitsAndBytesConfig(**NF4, bnb_4bit_compute_dtype=dtype or config.dtype)
         }
     if is_trained and saved_method(config) == "mxfp4":  # whose kernels have no gradient
         return {"quantization_config": Mxfp4Config(dequantize=True)}
@@ -105,65 +99,3 @@ def stored_bytes(model: Any) -> int:
 
 def _4_bit_layers(model: Any) -> Iterator[Any]:
     return (layer for layer in model.modules() if hasattr(layer, "quant_storage"))
-
-
-def packed_sizes(model: Any, quantize: str | None) -> dict[torch.Tensor, int]:
-    """For a model that was built from its config alone: the bytes of each weight that stays packed in training."""
-    settings = _NF4 if quantize else quantization_of(model.config)
-    if settings is None or _is_unpacked_here(settings):
-        return {}
-    head, sizes = model.get_output_embeddings(), {}
-    for name, layer in model.named_modules():
-        for weight in layer.parameters(recurse=False):
-            if layer is not head and weight.dim() > 1 and (bits := _bits(settings, name, layer, weight)):
-                sizes[weight] = math.ceil(weight.numel() * bits / 8)
-    return sizes
-
-
-def _is_unpacked_here(settings: dict[str, Any]) -> bool:
-    """transformers dequantizes FP8 while it loads it, if this machine lacks the kernels."""
-    from transformers.quantizers.auto import AutoHfQuantizer
-
-    if _method_of(settings) != "fp8":
-        return False
-    require("accelerate", "This quantized model")
-    quantizer = AutoHfQuantizer.from_config(dict(settings), pre_quantized=True)
-    quantizer.validate_environment(device_map={"": 0})
-    return bool(quantizer.quantization_config.dequantize)
-
-
-def _bits(settings: dict[str, Any], name: str, layer: nn.Module, weight: torch.Tensor) -> float | None:
-    """For each element, with its share of the scales."""
-    method, row = _method_of(settings), weight.size(-1)
-    is_linear, is_experts = type(layer) is nn.Linear, weight.dim() == 3 and "experts" in name
-    skipped = (
-        settings.get(key) or () for key in ("llm_int8_skip_modules", "modules_to_not_convert", "ignore")
-    )
-    if any(_matches(pattern, name) for patterns in skipped for pattern in patterns):
-        return None
-    if method == "bitsandbytes" and (is_linear or type(layer).__name__ == "Conv1D"):
-        if not settings.get("load_in_4bit"):
-            return 8 + 32 / row
-        return _NESTED_4_BITS if settings.get("bnb_4bit_use_double_quant") else _4_BITS
-    if method == "fp8" and (is_linear or is_experts):
-        return 8 + 32 / math.prod(settings.get("weight_block_size") or weight.shape)
-    if method == "torchao" and is_linear:
-        scheme = str(settings.get("quant_type"))
-        group = re.search(r"'group_size': (\d+)", scheme)
-        return (4 if re.search("(?i)(int|fp)4", scheme) else 8) + 40 / (int(group[1]) if group else row)
-    if method == "compressed-tensors" and is_linear:
-        for group in (settings.get("config_groups") or {}).values():
-            if (scheme := group.get("weights")) and any(
-                _matches(t, name, "Linear") for t in group["targets"]
-            ):
-                return float(scheme["num_bits"] + 8 * weight.itemsize / (scheme.get("group_size") or row))
-    return None
-
-
-def _matches(pattern: str, name: str, kind: str | None = None) -> bool:
-    """A pattern is a class, the start or the end of a layer's name, or a regular expression."""
-    return (
-        pattern == kind
-        or name.endswith(pattern)
-        or bool(re.match(rf"(?:{pattern.removeprefix('re:')})\b", name))
-    )

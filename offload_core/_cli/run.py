@@ -7,12 +7,10 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from offload_core._cli import options
-from offload_core._cli.app import app
+from offload_core._cli.jobs import Run
 from offload_core._errors import ConfigError
 from offload_core._run.job import Job
 
@@ -20,45 +18,20 @@ from offload_core._run.job import Job
 _ISOLATING_FLAGS = ("-E", "-I", "-S")
 
 
-@app.command(
-    epilog="Example: offload run --nvme-path /mnt/nvme --host-memory 2GiB train.py --epochs 3",
-    context_settings={"allow_interspersed_args": False},
-)
-def run(
-    script: Annotated[
-        str,
-        typer.Argument(metavar="SCRIPT", help="A Python file, or an installed Python command such as trl."),
-    ],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="ARGS", help="All that follows SCRIPT is its own.")
-    ] = None,
-    is_module: Annotated[
-        bool, typer.Option("-m", metavar=options.NO_VALUE, help="SCRIPT is a module, as with `python -m`.")
-    ] = False,
-    nvme_path: options.NvmePath = None,
-    host_memory: options.HostMemory = None,
-    device_memory: options.DeviceMemory = None,
-    activation_memory: options.ActivationMemory = None,
-    io: options.Io = None,
-    whole_weights: options.WholeWeights = False,
-) -> None:
-    """Run a Python program, unchanged, with its models paged."""
-    resources = options.read_resources(
-        nvme_path, host_memory, device_memory, io, activation_memory=activation_memory
-    )
+def run(job: Run) -> None:
     given = {
-        **vars(resources),
-        "nvme_path": list(map(_swap_folder, nvme_path)) if nvme_path else None,
-        "partition_weights": False if whole_weights else None,
+        **job.engine_options(),
+        "nvme_path": job.nvme_path and list(map(_swap_folder, job.nvme_path)),
+        "partition_weights": False if job.whole_weights else None,
     }
-    job = Job({name: value for name, value in given.items() if value is not None})
-    words = [*(["-m", script] if is_module else ["--", _find(script)]), *(arguments or ())]
-    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *words], job.environment())
+    environment = Job({name: value for name, value in given.items() if value is not None}).environment()
+    words = [*(["-m", job.script] if job.is_module else ["--", _find(job.script)]), *(job.arguments or ())]
+    os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *words], environment)
 
 
 def _swap_folder(path: Path) -> str:
     """Checked now, since the engine may come much later. Absolute, since the program may change its directory."""
-    folder = os.path.abspath(os.path.expanduser(path))
+    folder = os.path.abspath(path)
     try:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
+
 from offload_core._atomic.folder import replacing_files
 from offload_core._cli.lora import ADAPTER_CONFIG
 from offload_core._errors import ConfigError, StorageError
@@ -37,8 +39,6 @@ _PICKLED_MODEL_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 def check_saveable(name: str, model: Any) -> None:
     """transformers loads some configs that it refuses to save, which would show only after training."""
-    from huggingface_hub.errors import StrictDataclassError
-
     for file, config in {MODEL_CONFIG: model.config, _GENERATION_CONFIG: model.generation_config}.items():
         try:
             with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:

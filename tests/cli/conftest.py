@@ -1,4 +1,5 @@
 from pathlib import Path
+from pydoc_data import topics
 
 import pytest
 import tokenizers
@@ -18,6 +19,12 @@ torch.set_num_threads(1)
 def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def short_default_text(monkeypatch):
+    """Tokenizing all of it would take longer than the rest of a test."""
+    monkeypatch.setattr(topics, "topics", {"for": topics.topics["for"]})
 
 
 @pytest.fixture

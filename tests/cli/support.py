@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import safetensors.torch
 
 COMMAND = [sys.executable, "-m", "offload_core"]
@@ -12,6 +14,7 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:{{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 NUMBERS = " ".join(map(str, range(300)))
 
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import accelerators
-from offload_core._cli import merging
-from tests.cli.support import weights, write
+from offload_core._cli import merge
+from tests.cli.support import SLOW, weights, write
 from tests.cli.test_finetune import PAIRS, SMALL, load, plain_loss, plain_training, write_pairs
 from tests.core.support import MIB, run_script
 
@@ -91,7 +91,7 @@ def test_the_embeddings_and_chat_template_of_an_adapter_stay_with_it(offload, ll
     ],
     ids=["llama", "transposed", "tied head", "own head", "tied embedding", "experts"],
 )
-@pytest.mark.parametrize("accelerator", ["cpu", "sim"])
+@pytest.mark.parametrize("accelerator", [SLOW("cpu"), "sim"])
 def test_a_merged_model_computes_what_the_adapter_does(
     offload, request, tokenizer, monkeypatch, family, options, accelerator
 ):
@@ -108,7 +108,7 @@ def test_a_merged_model_computes_what_the_adapter_does(
     else:
         base = request.getfixturevalue(family)
     plain, before = save_adapter(base, "adapter", **options), weights(base)
-    monkeypatch.setattr(merging, "_TILE_ELEMENTS", 3000)
+    monkeypatch.setattr(merge, "_TILE_ELEMENTS", 3000)
     accelerators.set_accelerator(accelerator)
     try:
         result = offload("merge", "adapter", "--output", "out", *SMALL, "--device-memory", "512KiB")
@@ -137,9 +137,9 @@ def test_layers_of_eight_budgets_are_merged_within_the_budget(llama, tokenizer, 
     growth = run_script(
         """
         from offload_core._cli import main
-        from offload_core._cli import merging
-        peaks, save = [], merging.save_result  # saving is measured in test_budget.py
-        merging.save_result = lambda *args, **kwargs: (peaks.append(peak_memory()), save(*args, **kwargs))
+        from offload_core._cli import merge
+        peaks, save = [], merge.save_result  # saving is measured in test_budget.py
+        merge.save_result = lambda *args, **kwargs: (peaks.append(peak_memory()), save(*args, **kwargs))
         for name in ("small", "large"):  # the first does the imports
             before, folder = reset_peak_memory(), Path(sys.argv[1])
             options = f"--output {folder}/out --nvme-path {folder} --host-memory 8MiB"

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from aio_kernels import File
-from offload_core._cli import checks
+from offload_core._cli import doctor
 from tests.cli.support import in_a_process
 
 
@@ -61,7 +61,7 @@ def test_each_io_engine_says_why(offload, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "is_off", "status"), [("btrfs", True, "ok"), ("zfs", False, "warning")])
 def test_copy_on_write_is_told(offload, monkeypatch, kind, is_off, status):
-    monkeypatch.setattr(checks, "file_system", lambda folder: kind)
+    monkeypatch.setattr(doctor, "file_system", lambda folder: kind)
     monkeypatch.setattr(File, "no_copy_on_write", is_off)
     check = checks_of(offload("doctor", "--json"))["copy-on-write"]
     assert (check["status"], check["facts"]["copy_on_write"]) == (status, not is_off)

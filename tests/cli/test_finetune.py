@@ -49,6 +49,7 @@ def plain_training(model, tokenizer, steps, learning_rate, pairs=PAIRS):
     return losses
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_loads_in_plain_transformers(offload):
     name = "distilbert/distilgpt2"
     options = ["--steps", 2, "--sequence-length", 16, "--host-memory", "128MiB", "--nvme-path", "swap"]

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pty
+import re
 import shutil
 import struct
 import sys
@@ -16,7 +17,7 @@ import pytest
 import torch
 import transformers
 
-from offload_core._cli import checks
+from offload_core._cli import doctor
 from tests.cli.support import NUMBERS, in_a_process, write
 
 COMMANDS = ["doctor", "plan", "tune", "finetune", "merge", "generate"]
@@ -51,7 +52,7 @@ def test_every_command_has_help_with_an_example(offload, command):
         (["finetune", "m", "--steps", 3, "--epochs", 1], "either --steps or --epochs"),
         (["finetune", "m", "--epochs", 0], "above 0"),
         (["finetune", "m", "--warmup-steps", 1.5], "a whole number, or a share"),
-        (["finetune", "m", "--lr-scheduler-type", "step"], "'constant', 'linear', 'cosine'"),
+        (["finetune", "m", "--lr-scheduler-type", "step"], "constant, linear, cosine"),
         (["finetune", "m", "--max-grad-norm", "inf"], "not a finite number"),
         (["finetune", "m", "--lora-dropout", 0.1], "need --lora-rank"),
         (["finetune", "m", "--lora-rank", 2, "--lora-dropout", 1], "below 1"),
@@ -142,11 +143,11 @@ def test_failures_that_are_not_ours(offload, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(checks, "run", interrupt)
+    monkeypatch.setattr(doctor, "run", interrupt)
     assert offload("doctor") == (130, "", "")
-    monkeypatch.setattr(checks, "run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(doctor, "run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     offload("doctor").assert_one_message("Out of memory. Lower --host-memory")
-    monkeypatch.setattr(checks, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(doctor, "run", lambda *_: 1 / 0)
     offload("doctor").assert_one_message("ZeroDivisionError: division by zero.*OFFLOAD_TRACEBACK=1")
     monkeypatch.setenv("OFFLOAD_TRACEBACK", "1")
     with pytest.raises(ZeroDivisionError):
@@ -182,6 +183,8 @@ def test_a_log_names_each_long_stage(offload, gpt2):
     result = offload("finetune", gpt2, "--steps", 1, "--data", data, "--eval-data", data)
     starts = [line.split()[0] for line in result.stdout.splitlines()]
     assert starts[:7] == ["Checking", "Loading", "Fine-tuning", "Evaluating", "Held-out", "step", "Saving"]
+    assert re.search(r"step 1/1  loss [\d.]+  \d+ tokens/s  RAM .* disk .*/s", result.stdout)
+    assert re.search(r"[\d.]+ before, [\d.]+ after.\nPeak memory: .* Training state: ", result.stdout)
     assert not result.stderr and "\x1b" not in result.stdout
 
 

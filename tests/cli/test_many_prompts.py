@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from offload_core._cli import models
-from offload_core._cli.generation.batches import Decoder
+from offload_core._cli.generate.batches import Decoder
 from tests.cli.support import write, write_records
 
 SMALL = ["--host-memory", "128KiB", "--max-new-tokens", 12]

@@ -1,6 +1,5 @@
 """`offload plan`, against real runs. benchmarks/plan_check.py adds peak memory, on real models."""
 
-import functools
 import os
 import sys
 from pathlib import Path
@@ -11,13 +10,12 @@ import transformers
 
 import accelerators
 from offload_core._cli import disk_speed
-from offload_core._cli.finetuning.training import Trainer
-from offload_core._cli.planning import estimate, report, speeds
-from tests.cli.support import NUMBERS, in_a_process, write
+from offload_core._cli.finetune.training import Trainer
+from offload_core._cli.plan import estimate, machine
+from tests.cli.support import NUMBERS, SLOW, in_a_process, write
 
 SPEEDS = ["--disk-speed", "1GB/s", "--tflops", 1]
 GIB = 1 << 30
-SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -190,8 +188,8 @@ def test_a_model_that_needs_values_gets_a_rule_of_thumb(offload, medium, monkeyp
 
 def test_a_device_takes_the_activations(offload, medium, monkeypatch):
     sim = accelerators.resolve_accelerator("sim")
-    monkeypatch.setattr(report, "get_accelerator", lambda: sim)
-    monkeypatch.setattr(speeds, "_WIDTH", 64)
+    monkeypatch.setattr(machine, "get_accelerator", lambda: sim)
+    monkeypatch.setattr(machine, "_WIDTH", 64)
     planned = offload("plan", medium, "--device-memory", "2MiB", "--disk-speed", "1GB", "--json").json()
     assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.05)
 

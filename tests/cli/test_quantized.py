@@ -13,8 +13,9 @@ import transformers
 
 import accelerators
 from offload_core import Engine
-from offload_core._cli import destination, quantization
-from tests.cli.support import NUMBERS, in_a_process, weights, write
+from offload_core._cli import destination
+from offload_core._cli.plan import weights as planned_weights
+from tests.cli.support import NUMBERS, SLOW, in_a_process, weights, write
 from tests.cli.test_finetune import PAIRS, SMALL, load, plain_loss, plain_training, write_pairs
 from tests.formats import checkpoints
 
@@ -24,7 +25,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 LORA = ["--lora-rank", 4, "--learning-rate", 0.01]
 QLORA = ["--quantize", "nf4", *LORA]
 SPEEDS = ["--disk-speed", "1GB", "--tflops", 1]
-SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +164,7 @@ def test_a_plan_counts_packed_bytes(offload):
 @pytest.mark.parametrize(("method", "bits"), [("fp8", 8), ("mxfp4", 16)])
 def test_a_plan_for_a_device_with_kernels_for_the_format(offload, monkeypatch, method, bits):
     """MXFP4's have no gradient."""
-    monkeypatch.setattr(quantization, "_is_unpacked_here", lambda _: False)
+    monkeypatch.setattr(planned_weights, "_unpacks_fp8", lambda _: False)
     settings = {"quant_method": method, "weight_block_size": [128, 128]}
     transformers.MixtralConfig(
         num_hidden_layers=1, vocab_size=64, quantization_config=settings

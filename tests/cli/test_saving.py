@@ -16,14 +16,16 @@ import safetensors.torch
 import torch
 import transformers
 
-from offload_core._cli.finetuning import loop
-from tests.cli.support import NUMBERS, write
+from offload_core._cli import finetune as command
+from tests.cli.support import NUMBERS, SLOW, write
 from tests.cli.test_resuming import press_ctrl_c
 from tests.core.test_loading import MULTIMODAL
 from tests.disks import on_a_small_disk
 
 SINGLE, SHARDED = "1GB", "100KB"
-LAYOUTS = pytest.mark.parametrize(("old", "new"), list(itertools.product([SINGLE, SHARDED], repeat=2)))
+LAYOUTS = pytest.mark.parametrize(
+    ("old", "new"), [(SINGLE, SHARDED), (SHARDED, SINGLE), SLOW(SINGLE, SINGLE), SLOW(SHARDED, SHARDED)]
+)
 
 
 def load(folder):
@@ -104,13 +106,13 @@ def test_a_kill_leaves_a_whole_model_and_a_run_that_resumes(finetune, prepare, o
 @pytest.mark.trains_in_a_fork
 def test_a_disk_that_fills_during_training_keeps_the_old_model(finetune, prepare, monkeypatch, old, new):
     def body(disk):
-        def fill_and_save(*args, real=loop.save_result, **kwargs):
+        def fill_and_save(*args, real=command.save_result, **kwargs):
             (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - 150_000))
             real(*args, **kwargs)
 
         prepare(folder := disk / "model", old, new)
         before = digest(folder), names(folder)
-        monkeypatch.setattr(loop, "save_result", fill_and_save)
+        monkeypatch.setattr(command, "save_result", fill_and_save)
         result = finetune(folder, folder)
         assert result.status == 1 and re.search("Cannot save to .*No space left.*Free some", result.stderr)
         assert (digest(folder), names(folder)) == before

@@ -13,8 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from offload_core import OffloadError
-from offload_core._cli.data.splits import files_of
-from offload_core._cli.jobs import Split
+from offload_core._cli.data.splits import Split, files_of
 from offload_core._cli.libraries import require
 from tests.cli.support import write
 from tests.cli.test_data import CHAT

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import offload_core
-from offload_core._cli import disk_speed, tuning
-from offload_core._cli.options import read_resources
+from offload_core._cli import disk_speed, tune
+from offload_core._cli.options import parse_io
 
-DEFAULT = tuning.Settings(1 << 19, 16)
+DEFAULT = tune.Settings(1 << 19, 16)
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def test_both_printed_forms_are_settings_that_an_engine_takes(offload):
     result = offload("tune", ".", "--seconds", 2)
     assert result.status == 0 and "trial 1/" in result.stdout and not os.listdir()
     settings = ast.literal_eval(re.search(r"Engine\(io=(.*)\)", result.stdout)[1])
-    assert read_resources(None, None, None, re.search("--io (.*)", result.stdout)[1]).io == settings
+    assert parse_io(re.search("--io (.*)", result.stdout)[1], "--io") == settings
     layer = torch.nn.Linear(512, 512)
     expected = layer.weight.detach().clone()
     with offload_core.Engine(nvme_path=".", io=settings, accelerator="cpu") as engine:
@@ -42,17 +42,17 @@ def test_json_names_a_setting_that_was_tried(offload):
 
 @pytest.mark.parametrize(("gain", "depth"), [(2, 256), (1.05, DEFAULT.queue_depth)])
 def test_only_a_clear_gain_replaces_the_default(gain, depth):
-    found = tuning.search(DEFAULT, lambda settings: gain if settings.queue_depth == 256 else 1, lambda: False)
+    found = tune.search(DEFAULT, lambda settings: gain if settings.queue_depth == 256 else 1, lambda: False)
     assert found.settings.queue_depth == depth
 
 
 def test_one_lucky_trial_does_not_win():
     rates = iter([100])
-    assert tuning.search(DEFAULT, lambda _: next(rates, 1), lambda: False).settings == DEFAULT
+    assert tune.search(DEFAULT, lambda _: next(rates, 1), lambda: False).settings == DEFAULT
 
 
 def test_a_search_that_is_out_of_time_keeps_the_default():
-    assert tuning.search(DEFAULT, lambda _: 7, lambda: True) == (DEFAULT, 7, 7)
+    assert tune.search(DEFAULT, lambda _: 7, lambda: True) == (DEFAULT, 7, 7)
 
 
 def test_a_folder_that_cannot_be_written(offload):

@@ -11,10 +11,10 @@ import xxhash
 
 from offload_core._cli.data.entries import Place, format_of
 from offload_core._cli.data.records import Chat, Completion, Document, Record, read_records
-from offload_core._cli.data.splits import files_of
+from offload_core._cli.data.splits import Split, files_of
 from offload_core._cli.data.text import read_trimmed
 from offload_core._cli.data.tokens import Encoder, Example
-from offload_core._cli.jobs import DataFormat, Split
+from offload_core._cli.jobs import DataFormat
 from offload_core._errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Dataset:
     ) -> None:
         self._source, self._encoder, self._length = source, encoder, length
         self._has_warned = False
-        paths = files_of(source) if isinstance(source, Split) else [source.expanduser()] if source else []
+        paths = files_of(source) if isinstance(source, Split) else [source] if source else []
         self._files = [(path, format_of(path, data_format)) for path in paths]
         checksum, is_blank = xxhash.xxh3_64(), True
         for content in self._checked_content():

@@ -3,14 +3,22 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from offload_core._cli.jobs import Split
 from offload_core._cli.libraries import require
 from offload_core._errors import ConfigError
 
 _BUILDERS = ("arrow", "csv", "json", "parquet", "text")
 _SAVED_TO_DISK = ("dataset_dict.json", "state.json")
+
+
+class Split(NamedTuple):
+    dataset: str
+    config: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.dataset} ({self.name})"
 
 
 def files_of(split: Split) -> list[Path]:
@@ -21,7 +29,7 @@ def files_of(split: Split) -> list[Path]:
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     try:
-        splits = _splits(os.path.expanduser(split.dataset), split.config)
+        splits = _splits(split.dataset, split.config)
         if split.name not in splits:
             raise ValueError(f"it has no split {split.name!r}. It has {', '.join(splits)}.")
         return [Path(file) for file in datasets.DownloadManager().download(list(splits[split.name]))]

@@ -62,11 +62,11 @@ class Encoder:
         identity = [self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._beginning, self._end]
         return xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
 
-    def text(self, text: str) -> list[int]:
-        return self._encode(text)
+    def text(self, text: str, *, is_text: bool = True) -> list[int]:
+        return list(itertools.chain.from_iterable(self._encode_in_pieces(text, is_text)))
 
     def prompt(self, text: str) -> list[int]:
-        return self._beginning + self._encode(text)
+        return self._beginning + self.text(text)
 
     def document(self, text: str) -> Iterator[list[int]]:
         """In pieces."""
@@ -102,7 +102,7 @@ class Encoder:
         return [
             token
             for index, piece in enumerate(pieces)
-            for token in (self._encode(piece or _FENCE) if index % 2 else self._encode(piece, is_text=False))
+            for token in (self.text(piece or _FENCE) if index % 2 else self.text(piece, is_text=False))
         ]
 
     def answers(self, chat: Chat, length: int) -> Iterator[Example]:
@@ -159,9 +159,6 @@ class Encoder:
         if isinstance(value, dict):
             return {name: item if name == "role" else self._fenced(item) for name, item in value.items()}
         return value
-
-    def _encode(self, text: str, *, is_text: bool = True) -> list[int]:
-        return list(itertools.chain.from_iterable(self._encode_in_pieces(text, is_text)))
 
     def _encode_in_pieces(self, text: str, is_text: bool) -> Iterator[list[int]]:
         """The tokens of the whole text: each piece is cut between tokens, and follows the end of the last."""

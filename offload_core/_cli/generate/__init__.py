@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
 
 from offload_core import Engine
 from offload_core._cli import lora, models
 from offload_core._cli.data.tokens import Encoder
 from offload_core._cli.display import Reporter, printable
-from offload_core._cli.generation.answers import writing_answers
-from offload_core._cli.generation.batches import Decoder
-from offload_core._cli.generation.prompts import Prompt, read_prompts
-from offload_core._cli.jobs import Generation
-from offload_core._cli.machine import open_engine
+from offload_core._cli.generate.answers import writing_answers
+from offload_core._cli.generate.batches import Decoder
+from offload_core._cli.generate.prompts import Prompt, read_prompts
+from offload_core._cli.jobs import Generate
 from offload_core._cli.stdout import results
 from offload_core._errors import ConfigError
 
@@ -26,13 +26,13 @@ logger = logging.getLogger(__name__)
 _GREEDY_TEMPERATURE = 1e-20
 
 
-def run(job: Generation) -> None:
+def run(job: Generate) -> None:
     prompts = read_prompts(job)
-    is_single = len(job.prompts) == 1 and job.output is None
+    is_single = len(job.prompt or ()) == 1 and job.output is None
     streams = is_single and not job.as_json
     with (
-        writing_answers(job.output, job.prompts_file) as write,
-        open_engine(job.resources, distributed=False) as engine,
+        writing_answers(job.output, job.prompts or ()) as write,
+        Engine(**job.engine_options(), distributed=False) as engine,
         lora.model_under(job.model) as base,
     ):
         if has_adapter := lora.has_adapter(job.model):
@@ -43,23 +43,22 @@ def run(job: Generation) -> None:
         model = models.load_model(engine, base, config, job.dtype, job.quantize)
         if has_adapter:
             model = engine.offload(lora.load_adapter(model, job.model))
+        streamer = _Streamer(encoder.tokenizer, skip_prompt=True, skip_special_tokens=True)
         decoder = Decoder(
             model=model.eval(),
             device=engine.device,
             context=context,
             max_new_tokens=job.max_new_tokens,
             ends=_end_tokens(model, encoder.tokenizer),
-            options={"streamer": _streamer(encoder.tokenizer) if streams else None, **_sampling(job)},
+            options={"streamer": streamer if streams else None, **_sampling(job)},
         )
         torch.seed() if job.seed is None else torch.manual_seed(job.seed)
         answers = _answers(engine, decoder, encoder, encoded, job.batch_size)
         reporter = Reporter(as_json=job.as_json, is_silent=job.output is None)
         with reporter.counting("prompt", len(prompts)) as count:
             for index, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-                if (
-                    answer["finish_reason"] == "length"
-                    and (added := len(answer["tokens"])) < job.max_new_tokens
-                ):
+                added = len(answer["tokens"])
+                if answer["finish_reason"] == "length" and added < job.max_new_tokens:
                     logger.warning(
                         "%sThe model's context is full, so it could add only %d tokens.", prompt.place, added
                     )
@@ -69,7 +68,7 @@ def run(job: Generation) -> None:
                     count(index + 1, f"{answer['seconds']:.1f} s", seconds=answer["seconds"])
 
 
-def _encode(job: Generation, encoder: Encoder, prompt: Prompt, context: int | None) -> Sequence[int]:
+def _encode(job: Generate, encoder: Encoder, prompt: Prompt, context: int | None) -> Sequence[int]:
     try:
         tokens = prompt.encode(job, encoder)
     except ConfigError as error:
@@ -108,30 +107,14 @@ def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 
-def _sampling(job: Generation) -> dict[str, Any]:
+def _sampling(job: Generate) -> dict[str, Any]:
     """All of these are given, because the model's generation config may have its own."""
     if job.temperature < _GREEDY_TEMPERATURE:
-        return {"do_sample": False, "num_beams": 1, "temperature": None, "top_p": None, "top_k": None}
-    return {
-        "do_sample": True,
-        "num_beams": 1,
-        "temperature": float(job.temperature),
-        "top_p": job.top_p,
-        "top_k": 0,
-    }
+        return {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
+    return {"do_sample": True, "temperature": job.temperature, "top_p": job.top_p, "top_k": 0}
 
 
-def _streamer(tokenizer: Any) -> Any:
-    import transformers
-
-    class Streamer(transformers.TextStreamer):
-        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            out = results()
-            print(
-                printable(text) if out.isatty() else text,
-                end="\n" if stream_end else "",
-                file=out,
-                flush=True,
-            )
-
-    return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+class _Streamer(transformers.TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        out = results()
+        print(printable(text) if out.isatty() else text, end="\n" if stream_end else "", file=out, flush=True)

@@ -3,26 +3,23 @@
 import logging
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 from offload_core._cli.display import without_logging
-from offload_core._cli.finetuning.training import next_token_loss
+from offload_core._cli.finetune.training import next_token_loss
 from offload_core._cli.jobs import Recipe
 from offload_core._torch_private import FakeTensorMode, TorchDispatchMode, in_backward
 
 logger = logging.getLogger(__name__)
 
-_MEMORY_BOUND_FLOPS_PER_BYTE = 32  # as are elementwise ops, and the thin products of LoRA
 
-
-@dataclass
-class Work:
-    flops: int = 0
-    touched_bytes: int = 0  # by the ops whose time is that of their memory traffic
+class Kernel(NamedTuple):
+    flops: int
+    nbytes: int  # read and written
 
 
 @dataclass
@@ -30,8 +27,8 @@ class Batch:
     peak_bytes: int = 0  # activations, and gradients that are not paged yet
     saved_bytes: int = 0  # the part that the layers keep for the backward pass, which can be paged
     working_bytes: int = 0  # the peak of all that comes after the layers' forward pass
-    forward: Work = field(default_factory=Work)
-    backward: Work = field(default_factory=Work)
+    forward: list[Kernel] = field(default_factory=list)
+    backward: list[Kernel] = field(default_factory=list)
 
 
 def count_batch(model: Any, recipe: Recipe, *, has_lazy_logits: bool) -> Batch:
@@ -57,8 +54,8 @@ def _rule_of_thumb(model: Any, recipe: Recipe) -> Batch:
     tokens = recipe.batch_size * recipe.sequence_length
     matrices = [weight for weight in model.parameters() if weight.dim() >= 2]
     nbytes = tokens * sum(sum(weight.shape[-2:]) * weight.itemsize for weight in matrices)
-    flops = 2 * tokens * sum(weight.numel() for weight in matrices)
-    return Batch(peak_bytes=nbytes, forward=Work(flops, nbytes), backward=Work(2 * flops, 2 * nbytes))
+    kernel = Kernel(2 * tokens * sum(weight.numel() for weight in matrices), nbytes)
+    return Batch(peak_bytes=nbytes, forward=[kernel], backward=[kernel, kernel])
 
 
 def _make_fake(model: nn.Module) -> None:
@@ -92,11 +89,9 @@ class _Counter(TorchDispatchMode):
         is_grouped = op.overloadpacket.__name__ == "_grouped_mm"
         result = _grouped_product(*args[:3]) if is_grouped else op(*args, **kwargs or {})
         made = [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in self._known]
-        work = self.batch.backward if in_backward() else self.batch.forward
-        flops = _flops(op, args, kwargs or {}, result)
+        kernels = self.batch.backward if in_backward() else self.batch.forward
         nbytes = sum(tensor.nbytes for tensor in [*_tensors(args), *made]) if made else 0
-        work.flops += flops
-        work.touched_bytes += nbytes * (flops < _MEMORY_BOUND_FLOPS_PER_BYTE * nbytes)
+        kernels.append(Kernel(_flops(op, args, kwargs or {}, result), nbytes))
         for tensor in made:
             self._known.add(storage := tensor.untyped_storage())
             is_table_gradient = in_backward() and tensor.shape == self._table_shape

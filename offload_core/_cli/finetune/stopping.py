@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from offload_core._cli.finetuning.group import Group
+from offload_core._cli.finetune.group import Group
 
 # Launchers pass Ctrl-C on to a child that has already had it from the terminal.
 _ECHO_SECONDS = 1.0

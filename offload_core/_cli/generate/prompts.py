@@ -10,7 +10,7 @@ from offload_core._cli.data.entries import Place, format_of, read_entries
 from offload_core._cli.data.records import Chat, checked_messages, checked_text, unpacked
 from offload_core._cli.data.text import find_non_text, read_lines
 from offload_core._cli.data.tokens import Encoder
-from offload_core._cli.jobs import DataFormat, Generation
+from offload_core._cli.jobs import DataFormat, Generate
 from offload_core._errors import ConfigError
 
 _FIELDS = ("prompt", "messages", "text", "system", "tools")
@@ -22,7 +22,7 @@ class Prompt(NamedTuple):
     line: int | None = None
     place: str = ""  # begins a message about it
 
-    def encode(self, job: Generation, encoder: Encoder) -> list[int]:
+    def encode(self, job: Generate, encoder: Encoder) -> list[int]:
         system = job.system if self.system is None else self.system
         is_chat = isinstance(self.content, Chat) or system is not None
         if job.chat is False and is_chat:
@@ -45,13 +45,14 @@ class Prompt(NamedTuple):
         return {**line, "prompt": self.content}
 
 
-def read_prompts(job: Generation) -> list[Prompt]:
+def read_prompts(job: Generate) -> list[Prompt]:
     if find_non_text(job.system or "") >= 0:
         raise ConfigError("The system message is not UTF-8 text. Convert it to UTF-8.")
-    if job.prompts_file is None:
-        places = [f"--prompt number {n}: " * (len(job.prompts) > 1) for n in range(1, len(job.prompts) + 1)]
-        return [_from_argument(text, place) for text, place in zip(job.prompts, places, strict=True)]
-    path = job.prompts_file.expanduser()
+    if job.prompt:
+        prefix = "--prompt number {}: " if len(job.prompt) > 1 else ""
+        return [_from_argument(text, prefix.format(n)) for n, text in enumerate(job.prompt, 1)]
+    assert job.prompts
+    path = job.prompts[0]
     entries = _from_file(path, format_of(path, job.data_format))
     if prompts := [prompt._replace(line=place.line, place=f"{place}: ") for place, prompt in entries]:
         return prompts

@@ -11,7 +11,8 @@ from torch import distributed
 
 from accelerators import get_accelerator
 from offload_core._cli.display import complain
-from offload_core._errors import ConfigError, OffloadError
+from offload_core._cli.options import refuse
+from offload_core._errors import OffloadError
 from offload_core._ranks.process_group import is_one_of_several, start_if_launched
 
 T = TypeVar("T")
@@ -39,13 +40,8 @@ class Group:
 
     def agree(self, value: object, complaint: str) -> None:
         """Stop unless all ranks have the same value."""
-        values = self.gather(value)
-
-        def check() -> None:
-            if any(other != value for other in values):
-                raise ConfigError(complaint)
-
-        self.each(check)
+        differs = any(other != value for other in self.gather(value))
+        self.each(lambda: refuse((differs, complaint)))
 
     def each(self, work: Callable[[], T]) -> T:
         """Do work that involves no other rank. If it fails on any, all stop, with one message."""

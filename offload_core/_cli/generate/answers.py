@@ -6,32 +6,31 @@ import io
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from offload_core._atomic.files import make_folder, sync
 from offload_core._atomic.permissions import copy_permissions, creation_mode
 from offload_core._cli.display import complain, say_json
-from offload_core._errors import ConfigError, OffloadError
-from offload_core._folders import advice_for
+from offload_core._cli.paths import explaining
+from offload_core._errors import ConfigError
 
 Write = Callable[[dict[str, Any]], None]
 
 
 @contextlib.contextmanager
-def writing_answers(output: Path | None, prompts_file: Path | None) -> Iterator[Write]:
+def writing_answers(output: Path | None, inputs: Sequence[Path]) -> Iterator[Write]:
     """A file that is already there is replaced at the end. Until then the answers are beside it."""
     if output is None:
         yield say_json
         return
     with _explaining(output):
-        path = output.expanduser()
-        if path.exists() and not path.is_file():
+        if output.exists() and not output.is_file():
             raise ConfigError(f"--output {output} is not a regular file. Name one, or leave --output out.")
-        if prompts_file is not None and path.exists() and path.samefile(prompts_file.expanduser()):
+        if output.exists() and any(map(output.samefile, inputs)):
             raise ConfigError(f"--output {output} is the file of prompts. Name another file.")
-        path = Path(os.path.realpath(path))
+        path = Path(os.path.realpath(output))
         make_folder(path.parent)
         draft, file = _create(path)
     try:
@@ -72,10 +71,5 @@ def _append(file: io.FileIO, path: Path, answer: dict[str, Any]) -> None:
             raise
 
 
-@contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        advice = advice_for(error, "Give --output another place.")
-        raise OffloadError(f"Cannot write {path}: {error.strerror}. {advice}") from error
+def _explaining(path: Path) -> contextlib.AbstractContextManager[None]:
+    return explaining(f"Cannot write {path}", "Give --output another place.")

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from offload_core import AdamW, OffloadError
 from offload_core._cli.data.dataset import batched
 from offload_core._cli.data.tokens import IGNORED, Example
-from offload_core._cli.finetuning.group import Group
-from offload_core._cli.jobs import Decay, Optimization, Recipe
+from offload_core._cli.finetune.group import Group
+from offload_core._cli.jobs import Finetune
 
 
 class Step(NamedTuple):
@@ -30,28 +30,27 @@ class Trainer:
     model: Any
     optimizer: AdamW
     device: torch.device
-    recipe: Recipe
+    job: Finetune
     group: Group
-    optimization: Optimization
     total_steps: int
 
     def step(self, examples: list[Example], number: int) -> Step:
         targets, own_loss = _count_targets(examples), 0.0
         self.model.train()
-        for batches in batched(batched(examples, self.recipe.batch_size), self.group.size):
+        for batches in batched(batched(examples, self.job.batch_size), self.group.size):
             # At the end of an epoch, a rank with no share keeps in step with the others all the same.
             batch = batches[self.group.rank] if self.group.rank < len(batches) else []
             share = self._mean_loss(batch or examples[:1]) * (_count_targets(batch) / targets)
             (share * self.group.size).backward()  # the engine averages the ranks' gradients
             own_loss += share.item()
         loss = sum(self.group.gather(own_loss))
-        limit = self.optimization.max_grad_norm or math.inf
+        limit = self.job.max_grad_norm or math.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit).item()
         # Or the next checkpoint would replace a good one with weights that are NaN.
         self.group.each(lambda: check_finite(number, loss=loss, gradient=norm))
         (options,) = self.optimizer.param_groups
         peak = options["lr"]
-        options["lr"] = rate = peak * _schedule(self.optimization, number - 1, self.total_steps)
+        options["lr"] = rate = peak * _schedule(self.job, number - 1, self.total_steps)
         self.optimizer.step()
         options["lr"] = peak  # which is what a checkpoint holds
         self.optimizer.zero_grad()
@@ -62,7 +61,7 @@ class Trainer:
         """The mean loss of a target token."""
         self.model.eval()
         own_sum, targets = 0.0, 0
-        for joined in batched(examples, self.recipe.batch_size * self.group.size):
+        for joined in batched(examples, self.job.batch_size * self.group.size):
             batch = joined[self.group.rank :: self.group.size]
             # A rank with no share of the last batch keeps in step with the others all the same.
             own_sum += self._mean_loss(batch or joined[:1]).item() * _count_targets(batch)
@@ -86,17 +85,17 @@ def next_token_loss(model: Any, tokens: torch.Tensor, labels: torch.Tensor) -> t
     return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED)
 
 
-def _schedule(optimization: Optimization, done: int, total: int) -> float:
+def _schedule(job: Finetune, done: int, total: int) -> float:
     """The share of the peak learning rate for the next step, as under transformers' schedulers of these names."""
-    warmup = optimization.warmup_steps
+    warmup = job.warmup_steps
     if warmup < 1:
         warmup = math.ceil(warmup * total)
     if done < warmup:
         return done / warmup
     progress = (done - warmup) / (total - warmup)
-    if optimization.lr_scheduler_type == Decay.COSINE:
+    if job.lr_scheduler_type == "cosine":
         return (1 + math.cos(math.pi * progress)) / 2
-    return 1 - progress if optimization.lr_scheduler_type == Decay.LINEAR else 1
+    return 1 - progress if job.lr_scheduler_type == "linear" else 1
 
 
 def _count_targets(examples: Iterable[Example]) -> int:

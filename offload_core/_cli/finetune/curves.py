@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offload_core._cli.libraries import require
-from offload_core._errors import ConfigError
-from offload_core._folders import advice_for
+from offload_core._cli.paths import explaining
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ class Curves:
     """Without a folder, it does nothing. A log that cannot be written any more does not stop the run."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder and folder.expanduser().absolute()
+        self._folder = folder and folder.absolute()
         self._writer: Any = None
         if folder is not None:
             require("tensorboard", "--logging-dir")
@@ -27,12 +26,9 @@ class Curves:
             return
         from torch.utils.tensorboard import SummaryWriter
 
-        try:
+        with explaining(f"Cannot write to {self._folder}", "Give --logging-dir a writable folder."):
             # What a killed run logged after its checkpoint is hidden.
             self._writer = SummaryWriter(self._folder, purge_step=resumed_step and resumed_step + 1)
-        except OSError as error:
-            advice = advice_for(error, "Give --logging-dir a writable folder.")
-            raise ConfigError(f"Cannot write to {self._folder}: {error.strerror}. {advice}") from error
 
     def add(self, step: int, values: dict[str, float]) -> None:
         if self._writer is not None:

@@ -76,6 +76,7 @@ class Decoder:
             max_new_tokens=count,
             eos_token_id=self.ends or None,
             pad_token_id=self.ends[0] if self.ends else None,
+            num_beams=1,
             num_return_sequences=1,
             return_dict_in_generate=False,
             **self.options,

@@ -13,32 +13,20 @@ from offload_core import AdamW, CheckpointError, ConfigError, Engine
 from offload_core._atomic.files import replacing_file
 from offload_core._cli import lora
 from offload_core._cli.destination import CHECKPOINT
-from offload_core._cli.finetuning.group import Group
-from offload_core._cli.jobs import Finetuning, Optimization
+from offload_core._cli.finetune.group import Group
+from offload_core._cli.jobs import Finetune
+from offload_core._cli.options import option_name
 from offload_core._folders import advice_for
 from offload_core._tensor.weights import is_wrapper, with_parts
 
 logger = logging.getLogger(__name__)
 
 _SETTINGS = "settings.json"
-# What a setting is where the file lacks it.
-_DEFAULTS = {
-    **vars(Optimization()),
-    **dict.fromkeys(("lora_dropout", "quantize", "adapter", "steps", "epochs")),
-}
-_FIXED_OPTIONS = (
-    *(
-        "lora_rank",
-        "lora_alpha",
-        "lora_targets",
-        "lora_dropout",
-        "dtype",
-        "quantize",
-        "sequence_length",
-        "seed",
-    ),
-    *vars(Optimization()),
-)
+# What a setting is where an older file lacks it.
+_DEFAULTS = {"warmup_steps": 0, "lr_scheduler_type": "constant", "weight_decay": 0.01, "max_grad_norm": 1.0}
+_UNSET = dict.fromkeys(("lora_dropout", "quantize", "adapter", "steps", "epochs"))
+_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout")
+_FIXED_OPTIONS = (*_LORA_OPTIONS, "dtype", "quantize", "sequence_length", "seed", *_DEFAULTS)
 _LENGTH_OPTIONS = ("steps", "epochs")
 _BATCH_OPTIONS = ("batch_size", "accumulate")
 _SAMPLED_ELEMENTS = 64
@@ -54,9 +42,8 @@ class Position:
     eval_loss_before: dict[str, float]
 
 
-def settings_of(job: Finetuning, *, ranks: int, data: str, tokenizer: str) -> Settings:
-    options = {**vars(job), **vars(job.recipe), **vars(job.optimization)}
-    chosen = {name: options[name] for name in (*_FIXED_OPTIONS, *_BATCH_OPTIONS, *_LENGTH_OPTIONS)}
+def settings_of(job: Finetune, ranks: int, *, data: str, tokenizer: str) -> Settings:
+    chosen = {name: getattr(job, name) for name in (*_FIXED_OPTIONS, *_BATCH_OPTIONS, *_LENGTH_OPTIONS)}
     adapter = job.adapter and lora.adapter_settings(job.adapter)
     return {**chosen, "adapter": adapter, "ranks": ranks, "data": data, "tokenizer": tokenizer}
 
@@ -65,10 +52,10 @@ def check_settings(output: Path, settings: Settings) -> None:
     """They are in a file of their own, so that a wrong one is refused before the model is loaded."""
     path = output / CHECKPOINT / _SETTINGS
     try:
-        content = _DEFAULTS | json.loads(path.read_bytes())
+        content = _DEFAULTS | _UNSET | json.loads(path.read_bytes())
         saved = {name: content[name] for name in settings}
         sequences = _sequences_per_step(saved)
-        schedule = Optimization(**{name: saved[name] for name in vars(Optimization())})
+        depends_on_length = saved["lr_scheduler_type"] != "constant" or 0 < saved["warmup_steps"] < 1
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(
             f"{path} is missing or damaged, so this is no checkpoint of `offload finetune`. Check --output."
@@ -83,13 +70,14 @@ def check_settings(output: Path, settings: Settings) -> None:
     has_same_ranks = saved["ranks"] == settings["ranks"]
     names = (*_FIXED_OPTIONS, *(_BATCH_OPTIONS if has_same_ranks else ()))
     # A run may be made longer, if that changes none of the steps that it has taken.
-    if schedule.depends_on_length or (saved["epochs"] is None) != (settings["epochs"] is None):
+    if depends_on_length or (saved["epochs"] is None) != (settings["epochs"] is None):
         names += ("steps",) if saved["epochs"] is None and saved["steps"] else ("epochs",)
     if changed := [name for name in names if saved[name] != settings[name]]:
         fixes = (
-            f"leave out {option}" if saved[name] is None else f"pass {option} {saved[name]}"
+            f"leave out {option_name(name)}"
+            if saved[name] is None
+            else f"pass {option_name(name)} {saved[name]}"
             for name in changed
-            for option in [f"--{name.replace('_', '-')}"]
         )
         raise ConfigError(f"To resume {output}, {' and '.join(fixes)}.")
     if sequences != _sequences_per_step(settings):

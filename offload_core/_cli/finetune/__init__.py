@@ -1,7 +1,6 @@
 """`offload finetune`: checks its inputs, trains, and saves."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import math
@@ -9,23 +8,22 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
 from offload_core import AdamW, CheckpointError, Engine, StorageError
-from offload_core._cli import destination, lora, merging, models, quantization
+from offload_core._cli import destination, lora, merge, models, quantization
 from offload_core._cli.data.dataset import Dataset, batched
+from offload_core._cli.data.splits import Split
 from offload_core._cli.data.tokens import Encoder, Example
 from offload_core._cli.display import Reporter
-from offload_core._cli.finetuning.curves import Curves
-from offload_core._cli.finetuning.group import Group, assemble
-from offload_core._cli.finetuning.resuming import Checkpoints, Position, check_settings, settings_of
-from offload_core._cli.finetuning.stopping import StopRequest
-from offload_core._cli.finetuning.training import Trainer, check_finite
+from offload_core._cli.finetune.curves import Curves
+from offload_core._cli.finetune.group import Group, assemble
+from offload_core._cli.finetune.resuming import Checkpoints, Position, check_settings, settings_of
+from offload_core._cli.finetune.stopping import StopRequest
+from offload_core._cli.finetune.training import Trainer, check_finite
 from offload_core._cli.footprint import Footprint
-from offload_core._cli.jobs import Finetuning, Merging
-from offload_core._cli.machine import open_engine
+from offload_core._cli.jobs import Finetune, Merge
 from offload_core._cli.saving import check_saveable, save_result
 from offload_core._process import peak_resident_bytes, resident
 from offload_core._sizes import format_size
@@ -33,128 +31,98 @@ from offload_core._sizes import format_size
 logger = logging.getLogger(__name__)
 
 _SAMPLE_SEQUENCES = 4
+_CURVES = {"loss": "train/loss", "gradient_norm": "train/grad_norm", "learning_rate": "train/learning_rate"}
+_NO_DATA = "with no --data, it is Python's language reference"
 _LEARNING_RATE, _LORA_LEARNING_RATE = 5e-5, 2e-4
 
 
-class _Inputs(NamedTuple):
-    config: Any
-    tokenizer: Any
-    data: Dataset
-    held_out: Dataset | None
-    settings: dict[str, Any]
-    steps: int
-
-
-def run(job: Finetuning) -> int:
+def run(job: Finetune) -> int:
     """Returns the exit status."""
     with assemble() as group:
-        reporter = Reporter(as_json=job.as_json, is_silent=not group.is_leader)
         output = group.leader(lambda: destination.choose_output(job))
         curves = group.each(lambda: Curves(job.logging_dir if group.is_leader else None))
         with (
-            open_engine(job.resources, partition_weights=job.partition_weights) as engine,
+            Engine(**job.engine_options(), partition_weights=not job.whole_weights) as engine,
             contextlib.closing(curves),
         ):
-            job, config = group.each(lambda: _read_config(job))
-            inputs = group.each(lambda: _read_inputs(job, config, group, reporter))
-            group.agree(
-                inputs.settings, "The ranks have different options, data or tokenizers. Give each the same."
-            )
-            if job.resume:
-                group.leader(lambda: check_settings(output, inputs.settings))
-                group.leader(lambda: destination.refuse_mixture(output, job.trains_adapter))
-            status = _Run(job, group, reporter, curves, engine, inputs, output).carry_out()
+            status = _Run(job, group, curves, engine, output).carry_out()
     if job.merge and group.is_leader and not status:
-        merged = output / destination.MERGED
-        merging.run(
-            Merging(
-                adapter=str(output),
-                resources=job.resources,
-                dtype=job.recipe.dtype,
-                output=merged,
-                as_json=job.as_json,
-            )
-        )
+        shared = {**job.engine_options(), "dtype": job.dtype, "as_json": job.as_json}
+        merge.run(Merge(adapter=str(output), output=output / destination.MERGED, **shared))
     return status
 
 
-def _read_config(job: Finetuning) -> tuple[Finetuning, Any]:
-    config = models.load_config(job.model)
-    recipe = models.settle_recipe(job.model, config, job.recipe, trains_adapter=job.trains_adapter)
-    if job.merge:
-        quantization.refuse_merging(job.model, config)
-    return dataclasses.replace(job, recipe=recipe), config
-
-
-def _read_inputs(job: Finetuning, config: Any, group: Group, reporter: Reporter) -> _Inputs:
-    encoder = Encoder(models.load_tokenizer(lora.tokenizer_source(job.model, job.adapter), config))
-    reading = job.data_format, encoder, job.recipe.sequence_length
-    source = job.data or "with no --data, it is Python's language reference"
-    reporter.announce(f"Checking the data: {source}.")
-    data = Dataset(job.data, *reading)
-    held_out = None if job.eval_data is None else Dataset(job.eval_data, *reading)
-    settings = settings_of(job, ranks=group.size, data=data.checksum, tokenizer=encoder.checksum())
-    if (steps := job.steps) is None:
-        assert job.epochs
-        reporter.announce("Counting the sequences of an epoch.")
-        steps_per_epoch = sum(1 for _ in batched(data.in_order(), _examples_per_step(job, group)))
-        steps = max(math.ceil(round(job.epochs * steps_per_epoch, 6)), 1)  # 1.1 * 10 is a little above 11
-    return _Inputs(config, encoder.tokenizer, data, held_out, settings, steps)
-
-
-def _examples_per_step(job: Finetuning, group: Group) -> int:
-    return job.recipe.batch_size * job.recipe.accumulate * group.size
-
-
 class _Run:
-    def __init__(
-        self,
-        job: Finetuning,
-        group: Group,
-        reporter: Reporter,
-        curves: Curves,
-        engine: Engine,
-        inputs: _Inputs,
-        output: Path,
-    ) -> None:
-        self.job, self.group, self.engine, self.inputs, self.output = job, group, engine, inputs, output
-        self.reporter, self.curves, self.is_adapter = reporter, curves, job.trains_adapter
-        reporter.announce("Loading the model.")
-        is_replaced = group.leader(lambda: destination.replaces_its_model(job.model, output))
-        loaded = models.load_model(
-            engine,
-            job.model,
-            inputs.config,
-            job.recipe.dtype,
-            job.recipe.quantize,
-            is_trained=True,
-            is_replaced=is_replaced,
+    def __init__(self, job: Finetune, group: Group, curves: Curves, engine: Engine, output: Path) -> None:
+        self.job, self.group, self.curves, self.engine, self.output = job, group, curves, engine, output
+        self.reporter = Reporter(as_json=job.as_json, is_silent=not group.is_leader)
+        self.examples_per_step = job.batch_size * job.accumulate * group.size
+        self.weights_only: Path | None = None  # where a stopped run went that had no room for a checkpoint
+        group.each(self._read_inputs)
+        group.agree(
+            self.settings, "The ranks have different options, data or tokenizers. Give each the same."
         )
-        if job.merge or not self.is_adapter:
+        if job.resume:
+            group.leader(lambda: check_settings(output, self.settings))
+            group.leader(lambda: destination.refuse_mixture(output, job.trains_adapter))
+        self._load_model()
+        self._check_room()
+
+    def _read_inputs(self) -> None:
+        job = self.job
+        self.config = models.config_to_train(job)
+        if job.merge:
+            quantization.refuse_merging(job.model, self.config)
+        self.tokenizer = models.load_tokenizer(lora.tokenizer_source(job.model, job.adapter), self.config)
+        encoder = Encoder(self.tokenizer)
+        source = _source(job, job.data, job.dataset_train_split)
+        held_out = _source(job, job.eval_data, job.dataset_test_split)
+        self.reporter.announce(f"Checking the data: {source or _NO_DATA}.")
+        self.data = Dataset(source, job.data_format, encoder, job.sequence_length)
+        self.held_out = Dataset(held_out, job.data_format, encoder, job.sequence_length) if held_out else None
+        self.sample = list(itertools.islice(self.data.shuffled(job.seed), _SAMPLE_SEQUENCES))
+        self.settings = settings_of(
+            job, self.group.size, data=self.data.checksum, tokenizer=encoder.checksum()
+        )
+        self.steps = job.steps or 0
+        if job.epochs:
+            self.reporter.announce("Counting the sequences of an epoch.")
+            per_epoch = sum(1 for _ in batched(self.data.in_order(), self.examples_per_step))
+            self.steps = max(math.ceil(round(job.epochs * per_epoch, 6)), 1)  # 1.1 * 10 is a little above 11
+
+    def _load_model(self) -> None:
+        job, group, engine = self.job, self.group, self.engine
+        self.reporter.announce("Loading the model.")
+        is_replaced = group.leader(lambda: destination.replaces_its_model(job.model, self.output))
+        loaded = models.load_model(
+            engine, job.model, self.config, job.dtype, job.quantize, is_trained=True, is_replaced=is_replaced
+        )
+        if job.merge or not job.trains_adapter:
             group.leader(lambda: check_saveable(job.model, loaded))
         loaded_bytes = quantization.stored_bytes(loaded)  # while packed weights still show as such
         torch.manual_seed(job.seed)
-        self.model = engine.offload(group.each(lambda: models.prepare(loaded, job.recipe, job.adapter)))
+        self.model = engine.offload(group.each(lambda: models.prepare(loaded, job, job.adapter)))
         self.has_embeddings = job.adapter is not None and lora.has_embeddings(self.model, job.adapter)
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        rate = _LORA_LEARNING_RATE if self.is_adapter else _LEARNING_RATE
-        optimizer = AdamW(trained, lr=rate, weight_decay=job.optimization.weight_decay)
         self.footprint = Footprint.of(self.model.parameters())
-        if self.is_adapter:
+        if job.trains_adapter:
             self.footprint = self.footprint._replace(frozen=loaded_bytes)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        rate = _LORA_LEARNING_RATE if job.trains_adapter else _LEARNING_RATE
+        optimizer = AdamW(trained, lr=rate, weight_decay=job.weight_decay)
+        self.trainer = Trainer(self.model, optimizer, engine.device, job, group, self.steps)
+        self.checkpoints = Checkpoints(engine, self.model, optimizer, group, self.output, self.settings)
+
+    def _check_room(self) -> None:
+        job, footprint = self.job, self.footprint
         with contextlib.suppress(StorageError):  # the result is saved by way of the swap file, or else of RAM
-            engine._pager.reserve_for_mappings(self.footprint.trained // group.size)
-        merged_bytes = self.footprint.frozen * job.merge
-        if job.merge and job.recipe.quantize:  # the adapter goes into the weights as they were saved
-            unpacked = models.build_without_weights(inputs.config, job.recipe.dtype)
+            self.engine._pager.reserve_for_mappings(footprint.trained // self.group.size)
+        merged_bytes = footprint.frozen * job.merge
+        if job.merge and job.quantize:  # the adapter goes into the weights as they were saved
+            unpacked = models.build_without_weights(self.config, job.dtype)
             merged_bytes = Footprint.of(unpacked.parameters()).weights
-        group.leader(lambda: destination.check_room(job, inputs.steps, output, self.footprint, merged_bytes))
-        self.trainer = Trainer(
-            self.model, optimizer, engine.device, job.recipe, group, job.optimization, inputs.steps
+        self.group.leader(
+            lambda: destination.check_room(job, self.steps, self.output, footprint, merged_bytes)
         )
-        self.checkpoints = Checkpoints(engine, self.model, optimizer, group, output, inputs.settings)
-        self.sample = list(itertools.islice(inputs.data.shuffled(job.seed), _SAMPLE_SEQUENCES))
-        self.weights_only: Path | None = None  # where a stopped run went that had no room for a checkpoint
 
     def carry_out(self) -> int:
         position = self._begin()
@@ -172,9 +140,9 @@ class _Run:
         return 0
 
     def _begin(self) -> Position:
-        job, footprint, held_out = self.job, self.footprint, self.inputs.held_out
+        job, footprint, held_out = self.job, self.footprint, self.held_out
         ranks = f", in {self.group.size} ranks" if self.group.size > 1 else ""
-        adapter = f", {format_size(footprint.trained)} of them in the adapter" if self.is_adapter else ""
+        adapter = f", {format_size(footprint.trained)} of them in the adapter" if job.trains_adapter else ""
         self.reporter.tell(
             "start",
             f"Fine-tuning {job.model} on {self.engine.device}{ranks}: "
@@ -182,13 +150,13 @@ class _Run:
             model=job.model,
             device=str(self.engine.device),
             ranks=self.group.size,
-            steps=self.inputs.steps,
+            steps=self.steps,
             weight_bytes=footprint.weights,
             trained_bytes=footprint.trained,
         )
         if job.resume:
             self.reporter.announce("Loading the checkpoint.")
-            position = self.checkpoints.load(self.inputs.steps)
+            position = self.checkpoints.load(self.steps)
             self.group.leader(lambda: self.curves.start(position.step))
             self.reporter.tell("resume", f"Resuming after step {position.step}.", step=position.step)
             if self.checkpoints.ranks_changed:  # or all would go on from rank 0's generator
@@ -205,10 +173,8 @@ class _Run:
 
     def _train(self, position: Position, stop: StopRequest) -> int:
         """Returns an exit status if it was asked to stop, and has saved the run for that."""
-        job, held_out, total = self.job, self.inputs.held_out, self.inputs.steps
-        steps = self.inputs.data.steps(
-            job.seed, _examples_per_step(job, self.group), ends_epochs=job.steps is None
-        )
+        job, held_out, total = self.job, self.held_out, self.steps
+        steps = self.data.steps(job.seed, self.examples_per_step, ends_epochs=job.steps is None)
         with self.reporter.counting("step", total, position.step) as report:
             for examples in itertools.islice(steps, position.step, total):
                 position.step += 1
@@ -235,15 +201,8 @@ class _Run:
         return 0
 
     def _save_result(self, folder: Path) -> None:
-        self.group.leader(
-            lambda: save_result(
-                self.model,
-                self.inputs.tokenizer,
-                folder,
-                is_adapter=self.is_adapter,
-                with_embeddings=self.has_embeddings,
-            )
-        )
+        options = {"is_adapter": self.job.trains_adapter, "with_embeddings": self.has_embeddings}
+        self.group.leader(lambda: save_result(self.model, self.tokenizer, folder, **options))
 
     def _save_to_stop(self, position: Position) -> None:
         try:
@@ -273,14 +232,7 @@ class _Run:
         began, before = time.perf_counter(), self.engine.stats()
         step = self.trainer.step(examples, number)
         seconds, after, ram_bytes = time.perf_counter() - began, self.engine.stats(), sum(resident())
-        self.curves.add(
-            number,
-            {
-                "train/loss": step.loss,
-                "train/grad_norm": step.gradient_norm,
-                "train/learning_rate": step.learning_rate,
-            },
-        )
+        self.curves.add(number, {tag: getattr(step, name) for name, tag in _CURVES.items()})
         traffic = {name: after[name] - before[name] for name in ("bytes_read", "bytes_written")}
         text = (
             f"loss {step.loss:.3f}  {step.tokens / seconds:.0f} tokens/s  "
@@ -300,7 +252,7 @@ class _Run:
             f"Loss on a sample of the training text: {position.loss_before:.3f} before, {loss_after:.3f} after."
         ]
         eval_before = eval_after = None
-        if (held_out := self.inputs.held_out) is not None:
+        if (held_out := self.held_out) is not None:
             eval_before = position.eval_loss_before.get(held_out.checksum)
             eval_after = self._evaluate(position.step, held_out.in_order())
             if eval_before is not None:
@@ -327,6 +279,14 @@ class _Run:
             bytes_read=stats.bytes_read,
             bytes_written=stats.bytes_written,
         )
+
+
+def _source(job: Finetune, files: list[Path] | None, split: str | None) -> Path | Split | None:
+    if files:
+        return files[0]
+    return (
+        Split(job.dataset_name, job.dataset_config, split) if job.dataset_name and split is not None else None
+    )
 
 
 class _StoppedError(Exception):
