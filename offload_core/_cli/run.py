@@ -21,7 +21,7 @@ _ISOLATING_FLAGS = ("-E", "-I", "-S")
 def run(job: Run) -> None:
     given = {
         **job.engine_options(),
-        "nvme_path": job.nvme_path and list(map(_swap_folder, job.nvme_path)),
+        "nvme_path": list(map(_swap_folder, job.nvme_path)) if job.nvme_path else None,
         "partition_weights": False if job.whole_weights else None,
     }
     environment = Job({name: value for name, value in given.items() if value is not None}).environment()

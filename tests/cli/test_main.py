@@ -87,11 +87,10 @@ def test_models_that_cannot_be_used(offload, monkeypatch, command):
 @pytest.mark.parametrize("command", MODEL_COMMANDS)
 def test_a_file_in_place_of_the_models_folder(offload, gpt2, command):
     offload(*command, gpt2 / "model.safetensors").assert_one_message("is a file.*folder")
-    result = offload(*command, gpt2 / "config.json")
     if command == ["plan"]:
-        assert result.status == 0
+        assert offload("plan", gpt2 / "config.json", "--tflops", 1).status == 0
     else:
-        result.assert_one_message("is a file.*folder")
+        offload(*command, gpt2 / "config.json").assert_one_message("is a file.*folder")
 
 
 @pytest.mark.parametrize("command", MODEL_COMMANDS[1:])

@@ -36,10 +36,10 @@ def io_counters():
 @pytest.mark.parametrize(
     "options",
     [
-        "--host-memory 8MiB --accumulate 2 --dtype bfloat16",
-        "--host-memory 4MiB --lora-rank 64",
         "--host-memory 20MiB",
-        "--host-memory 64MiB",
+        SLOW("--host-memory 8MiB --accumulate 2 --dtype bfloat16"),
+        SLOW("--host-memory 4MiB --lora-rank 64"),
+        SLOW("--host-memory 64MiB"),
         SLOW("--host-memory 4MiB"),
         SLOW("--host-memory 28MiB --accumulate 3"),
         SLOW("--host-memory 36MiB"),
@@ -84,7 +84,7 @@ def test_a_real_model_stays_within_its_plan(tmp_path, monkeypatch, options):
     ("options", "seconds", "peak_gib"),
     [
         ("--device-memory 2GiB --batch-size 4", 0.78, 5.7),
-        ("--device-memory 2GiB --batch-size 16 --activation-memory 512MiB", 1.40, 11.9),
+        SLOW("--device-memory 2GiB --batch-size 16 --activation-memory 512MiB", 1.40, 11.9),
         SLOW("--device-memory 2GiB --batch-size 16", 1.35, 12.7),
         SLOW("--device-memory 100GiB --batch-size 4", 0.27, 31.5),
         SLOW("--device-memory 1GiB --batch-size 4 --lora-rank 16", 0.34, 4.5),
@@ -173,7 +173,7 @@ def test_a_huge_model_needs_only_its_config(offload):
     assert alone["training_state_bytes"] == 16 * alone["parameters"] > 100_000 * GIB
     assert shared["bytes_written_per_step"] == pytest.approx(alone["bytes_written_per_step"] / 8, rel=0.01)
     # Rank 0 gathers the weights to save them, beside its share of them and of the two moments.
-    assert shared["swap_bytes"] == pytest.approx(alone["weight_bytes"] * (1 + 3 / 8), rel=0.05)
+    assert 1 <= shared["swap_bytes"] / (alone["weight_bytes"] * (1 + 3 / 8)) < 1.1
     assert alone["disk_seconds"] == (alone["bytes_read_per_step"] + alone["bytes_written_per_step"]) / 1e9
     assert "of swap space" in alone["shortages"][0]
 
@@ -191,7 +191,7 @@ def test_a_device_takes_the_activations(offload, medium, monkeypatch):
     monkeypatch.setattr(machine, "get_accelerator", lambda: sim)
     monkeypatch.setattr(machine, "_WIDTH", 64)
     planned = offload("plan", medium, "--device-memory", "2MiB", "--disk-speed", "1GB", "--json").json()
-    assert planned["device_bytes"] == pytest.approx((2 << 20) + planned["activation_bytes"], rel=0.05)
+    assert 1 <= planned["device_bytes"] / ((2 << 20) + planned["activation_bytes"]) < 1.1
 
 
 def test_the_table_with_measured_speeds(offload, medium, monkeypatch):

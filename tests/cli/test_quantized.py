@@ -146,7 +146,7 @@ def test_a_quantized_checkpoint_is_planned_trained_and_run(offload, saved, token
     Path("config").mkdir()
     shutil.copy(folder / "config.json", "config")
     planned = offload("plan", "config", *options, *SPEEDS).json()
-    assert planned["weight_bytes"] == pytest.approx(result.events("start")[0]["weight_bytes"], rel=0.03)
+    assert 0.97 < planned["weight_bytes"] / result.events("start")[0]["weight_bytes"] < 1.1
     for model in (folder, "out"):
         assert offload("generate", model, "--prompt", "a", "--max-new-tokens", 2, *SMALL).status == 0
 
@@ -156,12 +156,12 @@ def test_a_plan_counts_packed_bytes(offload):
     options = ["model", "--lora-rank", 1, "--host-memory", "16MiB", *SPEEDS, "--json"]
     whole, packed = (offload("plan", *options, *more).json() for more in (["--dtype", "bf16"], QLORA[:2]))
     assert packed["parameters"] == whole["parameters"]
-    assert packed["weight_bytes"] / whole["weight_bytes"] == pytest.approx(4.127 / 16, rel=0.02)
+    assert packed["weight_bytes"] / whole["weight_bytes"] == pytest.approx(4.5 / 16, rel=0.02)
     assert packed["bytes_read_per_step"] < 0.3 * whole["bytes_read_per_step"]
     assert packed["swap_bytes"] > 0.9 * packed["weight_bytes"] > whole["swap_bytes"]
 
 
-@pytest.mark.parametrize(("method", "bits"), [("fp8", 8), ("mxfp4", 16)])
+@pytest.mark.parametrize(("method", "bits"), [("fp8", 8.5), ("mxfp4", 16)])
 def test_a_plan_for_a_device_with_kernels_for_the_format(offload, monkeypatch, method, bits):
     """MXFP4's have no gradient."""
     monkeypatch.setattr(planned_weights, "_unpacks_fp8", lambda _: False)

@@ -15,8 +15,8 @@ from offload_core._ranks.budget import divide
 from offload_core._sizes import GIB, MIB
 from offload_core._tensor.placing import Placing
 
-# Memory and swap space are meant to be up to 20 % high, so they aim at the middle of that.
-_MARGIN = 1.1
+# To stay on the safe side: allocators and the swap file leave gaps, and a real step touches more code.
+_MEMORY_MARGIN, _SWAP_MARGIN = 1.1, 1.05
 _LEAST_LAZY_BYTES = 64 * MIB
 
 
@@ -85,8 +85,11 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
     if paged_bytes:
         activation_bytes = min(activation_bytes, batch.saved_bytes - paged_bytes + batch.working_bytes)
     activation_bytes += lazy_bytes + weights.unpacked_bytes
-    if table.requires_grad and not pages_table:  # a full cache takes a tied head's gradient at once
-        activation_bytes += table.nbytes * (2 if weights.is_tied and sum(state) <= cache else 1)
+    if (
+        table.requires_grad
+    ):  # its gradient, or the tiles of a large one. On a device, a tied head's is beside it.
+        copies = 2 if weights.is_tied and not is_on_host else 1
+        activation_bytes += copies * min(table.nbytes, heap_slack_bytes(cache))
     plain_bytes = activation_bytes + weights.all.training_state - whole.training_state
     if not is_on_host and job.device_memory is None:  # it takes what a step leaves free
         borrowed = max(room - plain_bytes, 0)
@@ -95,12 +98,12 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
     if job.ranks > 1:
         # Gathered weights stay in the room that the cache leaves, and a collective copies its tensor.
         plain_bytes += min(whole.weights * (shards > 1) + whole.trained, budget - cached)
-        plain_bytes += 2 * weights.largest_bytes * (weights.largest_bytes <= cache)
+        plain_bytes += weights.largest_bytes * (weights.largest_bytes <= cache)
 
     host_cache = cache if is_on_host else machine.host_budget
-    ram_bytes = sum(resident()) + min(host_cache, sum(state))  # with what a run would import
+    uncached_ram_bytes = sum(resident())  # this process has imported what a run would
     if is_on_host:  # the heap keeps some of what is freed
-        ram_bytes += plain_bytes + min(heap_slack_bytes(cache), plain_bytes + state.gradients)
+        uncached_ram_bytes += plain_bytes + min(heap_slack_bytes(cache), plain_bytes + state.gradients)
 
     read, written = _traffic(job, weights, state, max(cache, host_cache), shards)
     disk_seconds = read + written and (read + written) / machine.disk_speed
@@ -118,9 +121,9 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
         training_state_bytes=weights.all.training_state,
         output_bytes=weights.all.trained,
         checkpoint_bytes=weights.all.checkpoint,
-        swap_bytes=int(_MARGIN * _swap_bytes(job, weights, state, host_cache, shards)),
-        ram_bytes=int(_MARGIN * ram_bytes),
-        device_bytes=0 if is_on_host else cached + int(_MARGIN * plain_bytes),
+        swap_bytes=int(_SWAP_MARGIN * _swap_bytes(job, weights, state, host_cache, shards)),
+        ram_bytes=min(host_cache, sum(state)) + int(_MEMORY_MARGIN * uncached_ram_bytes),
+        device_bytes=0 if is_on_host else cached + int(_MEMORY_MARGIN * plain_bytes),
         cache_bytes=min(host_cache, sum(state)),
         activation_bytes=activation_bytes,
         paged_activation_bytes=paged_bytes,
@@ -170,7 +173,10 @@ def _traffic(job: Plan, weights: Weights, state: State, cache_bytes: int, shards
         state = state._replace(frozen=max(state.frozen - weights.table.nbytes // shards, 0))
     # An op needs room for a whole tensor.
     cache_bytes -= min(weights.largest_bytes // job.ranks, cache_bytes // 2)
-    absent = state.beyond(cache_bytes - write_ahead_bytes(cache_bytes))
+    cache_bytes -= write_ahead_bytes(cache_bytes)
+    if job.trains_adapter and state.gradients <= cache_bytes:  # they stay, in place of some frozen weights
+        state, cache_bytes = state._replace(gradients=0), cache_bytes - state.gradients
+    absent = state.beyond(cache_bytes)
     each_batch = absent.gradients + absent.activations + absent.partial_gradients
     read = job.accumulate * (2 * (absent.frozen + absent.trained) + each_batch) + absent.optimizer
     if job.accumulate > 1:
