@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import accelerators
-from tests.cli.support import NUMBERS, weights, write, write_records
+from tests.cli.support import NUMBERS, SLOW, weights, write, write_records
 
 SMALL = ["--host-memory", "256KiB", "--nvme-path", "swap"]
 PAIRS = [("2+2=", "4"), ("The sky is ", "blue today"), ("a", "bc"), ("Name: ", "Zoë")]
@@ -68,8 +68,8 @@ def test_the_demo_learns_and_loads_in_plain_transformers(offload):
 @pytest.mark.parametrize(
     "options",
     [
-        ["--batch-size", 4],
-        ["--accumulate", 4],
+        SLOW(["--batch-size", 4]),
+        SLOW(["--accumulate", 4]),
         ["--batch-size", 2, "--accumulate", 2, "--activation-checkpointing", "--io", "block_size=8KiB"],
     ],
 )

@@ -15,7 +15,7 @@ from offload_core._cli.data import entries, text
 from offload_core._cli.data.entries import format_of
 from offload_core._cli.data.records import Chat, Completion, _warn_of_text, read_records
 from offload_core._cli.jobs import DataFormat
-from tests.cli.support import write, write_records
+from tests.cli.support import SLOW, write, write_records
 from tests.cli.test_data import CHAT, SAVERS
 
 # What a reader that guesses types would change.
@@ -105,7 +105,7 @@ def test_a_huge_item_is_parsed_in_linear_time_up_to_a_limit(monkeypatch):
         records(path)
 
 
-@pytest.mark.parametrize("name", ["d.json", "d.json.gz", "d.parquet"])
+@pytest.mark.parametrize("name", [SLOW("d.json"), "d.json.gz", "d.parquet"])
 def test_a_large_file_is_never_whole(name):
     path, held = save(name, [{"text": (n * 7919).to_bytes(4, "big").hex() * 250} for n in range(10_000)]), 0
     if "parquet" in name:

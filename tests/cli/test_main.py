@@ -199,18 +199,18 @@ def test_a_second_file_is_not_dropped_in_silence(offload, gpt2, option):
     assert "would damage Parquet" in result.stderr
 
 
-def test_what_other_libraries_print_goes_to_standard_error(gpt2):
+def test_what_other_libraries_print_goes_to_standard_error():
     # As DeepSpeed does, which peft and accelerate import wherever it is installed; and as gloo does.
     script = """if True:
         import logging, os, sys
         from offload_core._cli import main
 
         def on_import(event, arguments):
-            if event == "import" and arguments[0] == "transformers.modeling_utils":
+            if event == "import" and arguments[0] == "torch":
                 logging.StreamHandler(sys.stdout).emit(logging.makeLogRecord({"msg": "from Python"}))
                 os.write(1, b"from native code")
 
         sys.addaudithook(on_import)
         sys.exit(main())"""
-    result = in_a_process("finetune", gpt2, "--steps", 1, "--json", command=[sys.executable, "-c", script])
-    assert len(result.losses()) == 1 and "from Python\nfrom native code" in result.stderr
+    result = in_a_process("doctor", "--json", command=[sys.executable, "-c", script])
+    assert result.json()["checks"] and "from Python\nfrom native code" in result.stderr

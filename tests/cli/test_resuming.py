@@ -26,6 +26,7 @@ def press_ctrl_c(module, _):
         signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_and_resumed_equals_an_unbroken_one(offload, finetune):
     command = [*COMMAND, *map(str, [*finetune, "--learning-rate", 0.01, "--steps", 100_000])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
