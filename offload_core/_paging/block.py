@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from aio_kernels import ALIGNMENT
-from offload_core._paging.arena import Frame
 from offload_core._sizes import round_up
 
 if TYPE_CHECKING:
@@ -73,56 +72,64 @@ class Origin(NamedTuple):
     offset: int
 
 
+@dataclass(slots=True)
+class Forecast:
+    """When an op last used some pages, and how many ticks it took, when last seen, until they were needed again."""
+
+    tick: int = 0
+    gap: int = 0
+
+
+class Slab(NamedTuple):
+    """Pinned memory, as the backend gave it."""
+
+    memory: torch.Tensor
+    window: Window
+    number: int
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Frame:
+    """A run of a slab, linked to its neighbours. It is free if it has no page."""
+
+    slab: Slab
+    offset: int
+    nbytes: int
+    before: Frame | None = None
+    after: Frame | None = None
+    page: Page | None = None
+
+    def first_bytes(self, nbytes: int) -> torch.Tensor:
+        return self.slab.memory[self.offset : self.offset + nbytes]
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Page:
     """The unit of disk I/O, and the one record of where its bytes are in all three tiers."""
 
-    __slots__ = (
-        "block",
-        "buffer",
-        "checksums",
-        "content",
-        "download",
-        "frame",
-        "frame_bytes",
-        "home",
-        "index",
-        "last_use",
-        "next_use_tick",
-        "pinned",
-        "request",
-        "slot",
-        "start",
-        "stop",
-        "upload",
-        "used_tick",
-    )
-
-    def __init__(self, block: Block, index: int) -> None:
-        self.block = block
-        self.index = index
-        self.start = index * block.page_bytes
-        self.stop = min(self.start + block.page_bytes, block.nbytes)
-        self.frame_bytes = round_up(self.stop - self.start, ALIGNMENT)
-        self.home = Home.SOURCE if block.origin else Home.ZERO
-        self.slot: Slot | None = None  # in the swap space, from when it is written there until it changes
-        self.checksums: Checksums | None = None  # of what was last written to the swap space
-        self.buffer: Buffer | None = None  # if set, it has the newest bytes
-        self.frame: Frame[Page] | None = None
-        self.content = Content.NOTHING
-        self.pinned = False
-        # A frame travels with whatever is still using it: a disk request (a read if it holds
-        # nothing, else a write), a copy to the device, a copy from the device.
-        self.request: Request | None = None
-        self.upload: Event | None = None
-        self.download: Event | None = None
-        self.last_use: Forecast | None = None
-        self.used_tick = 0
-        self.next_use_tick = 0
+    block: Block
+    start: int
+    stop: int
+    frame_bytes: int
+    home: Home
+    slot: Slot | None = None  # in the swap space, from when it is written there until it changes
+    checksums: Checksums | None = None  # of what was last written to the swap space
+    buffer: Buffer | None = None  # if set, it has the newest bytes
+    frame: Frame | None = None
+    content: Content = Content.NOTHING
+    pinned: bool = False
+    # A frame travels with whatever is still using it: a disk request (a read if it holds
+    # nothing, else a write), a copy to the device, a copy from the device.
+    request: Request | None = None
+    upload: Event | None = None
+    download: Event | None = None
+    forecast: Forecast | None = None  # of its last use
+    next_use_tick: int = 0
 
     @property
     def memory(self) -> torch.Tensor:
         assert self.frame is not None
-        return self.frame.memory
+        return self.frame.first_bytes(self.frame_bytes)
 
     @property
     def is_on_disk_only(self) -> bool:
@@ -136,12 +143,12 @@ class Page:
 class Buffer:
     """Device memory that holds a run of one block's pages: a whole tensor, or a tile."""
 
-    def __init__(self, pages: list[Page], storage: torch.UntypedStorage, owner: Stream) -> None:
+    def __init__(self, pages: list[Page], storage: torch.UntypedStorage, stream: Stream) -> None:
         self.pages = list(pages)
         self.start, self.stop = pages[0].start, pages[-1].stop
         self.nbytes = self.stop - self.start
-        self.window = Window(storage, -self.start)
-        self.owner = owner  # the stream in whose order this memory is reused once it is freed
+        self.storage, self.window = storage, Window(storage, -self.start)
+        self.stream = stream  # the one in whose order this memory is reused once it is freed
         # The copies that the compute stream has not waited for yet.
         self.upload: Event | None = None
         self.download: Event | None = None
@@ -170,11 +177,13 @@ class Block:
         self.was_read_whole = False
         self.window: Window | None = None  # set only while all of it is in the host cache, in one piece
         self.buffer: Buffer | None = None  # likewise for the device cache
-        self.last_use: tuple[Forecast, int] | None = (
-            None  # and its tick, while that is the same for all pages
-        )
-        self.pages = [Page(self, index) for index in range(-(-nbytes // page_bytes))]
-        self.frame_bytes = sum(page.frame_bytes for page in self.pages)
+        self.forecast: Forecast | None = None  # in place of the pages' own, while it is the same for all
+        self.pages: list[Page] = []
+        home = Home.SOURCE if origin else Home.ZERO
+        for start in range(0, nbytes, page_bytes):
+            stop = min(start + page_bytes, nbytes)
+            self.pages.append(Page(self, start, stop, round_up(stop - start, ALIGNMENT), home))
+        self.frame_bytes = round_up(nbytes, ALIGNMENT)
 
     @functools.cached_property
     def read_on_device(self) -> Span:
@@ -212,23 +221,6 @@ class Span:
         groups = (self.pages[index : index + count] for index in range(0, len(self.pages), count))
         bounds = ((max(self.start, pages[0].start), min(self.stop, pages[-1].stop)) for pages in groups)
         return [Span(self.block, start, stop, self.access, self.on_device) for start, stop in bounds]
-
-
-class Forecast:
-    """When the pages of one op's spans are next needed."""
-
-    __slots__ = ("cut_pages", "gaps")
-
-    def __init__(self, spans: Sequence[Span]) -> None:
-        # By block key: the index of the page that the span ends inside of.
-        self.cut_pages = {s.block.key: s.pages[-1].index for s in spans if s.stop < s.pages[-1].stop}
-        # By `group_of`: ticks from this use to the next use of the same pages, when last seen.
-        self.gaps: dict[tuple[int, bool], int] = {}
-
-    def group_of(self, page: Page) -> tuple[int, bool]:
-        """A span's pages share a forecast, except one that it ends inside of: the next tile needs that at once."""
-        key = page.block.key
-        return key, self.cut_pages.get(key) == page.index
 
 
 class Window(NamedTuple):
@@ -276,18 +268,6 @@ def are_adjacent(pages: Sequence[Page]) -> bool:
             return False
         frame = frame.after
     return True
-
-
-def adjacent_runs(pages: Sequence[Page]) -> list[list[Page]]:
-    """Pages of one block, which all have frames, in runs that are side by side both there and in the slab."""
-    runs = [[pages[0]]]
-    for before, page in itertools.pairwise(pages):
-        assert before.frame is not None
-        if before.frame.after is page.frame and before.stop == page.start:
-            runs[-1].append(page)
-        else:
-            runs.append([page])
-    return runs
 
 
 def choose_page_bytes(shape: Sequence[int], itemsize: int, budget_bytes: int) -> int:

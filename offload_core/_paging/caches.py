@@ -16,6 +16,7 @@ from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
 from offload_core._paging.link import Link
 from offload_core._paging.prefetch import ReadAhead, UploadAhead
+from offload_core._paging.staging import Staging
 from offload_core._paging.trace import Pass, Trace, Use
 from offload_core._sizes import MIB, format_size
 
@@ -36,22 +37,22 @@ def rest_of(total_bytes: int, host_bytes: int, largest_bytes: int) -> int:
 class Caches:
     """Not thread-safe: the pager serialises calls."""
 
-    def __init__(self, accelerator: Accelerator, disk: Disk, arena: Arena[Page], device_bytes: int) -> None:
+    def __init__(self, accelerator: Accelerator, disk: Disk, arena: Arena, device_bytes: int) -> None:
         self.disk = disk
         self.stats = disk.stats
         self.blocks: dict[int, Block] = {}
         self.trace = Trace()
         self.host = HostCache(arena, disk, self.trace)
+        self.link = Link(accelerator, self.stats)
+        self.staging = Staging(self.host, self.link)
         self.device: DeviceCache | None = None
         self._upload_ahead: UploadAhead | None = None
         if accelerator.device.type != "cpu":
-            link = Link(accelerator, self.stats)
-            self.device = DeviceCache(link, device_bytes, self.host, self.trace, self.stats)
+            self.device = DeviceCache(self.staging, device_bytes, self.trace, self.stats)
             self._upload_ahead = UploadAhead(self.trace, self.blocks, self.device)
         self._reads = ReadAhead(self.trace, self.blocks, self.host, has_device=self.device is not None)
         self._accelerator = accelerator
         self._exceeded_budgets: set[str] = set()
-        self._may_be_dirty = False  # a hint, which spares inference the search for pages to save
         self._in_place: dict[Block, int] = {}  # in a user's file, and not expected to change
         self._in_place_bytes = self._largest_bytes = self._activation_bytes = 0
         self.expected_bytes = 0  # the most that the swap space could be asked to hold
@@ -86,6 +87,8 @@ class Caches:
         self._activation_bytes += block.frame_bytes * (block.kind is Kind.ACTIVATIONS)
         self.most_paged_bytes = max(self.most_paged_bytes, self.tensor_bytes)
         self._most_paged_bytes_of_step = max(self._most_paged_bytes_of_step, self.tensor_bytes)
+        if block.origin is None and self.host.is_oversubscribed:
+            self.reserve_swap(())
 
     def reserve_swap(self, blocks: Iterable[Block], coming: Sequence[int] = ()) -> None:
         """Set aside what the caches will not hold, once these blocks change and others of these sizes come."""
@@ -118,46 +121,40 @@ class Caches:
 
     def clear(self, block: Block) -> None:
         """Make the block all zeros, without touching a byte."""
-        self.drop(block)
-        for page in block.pages:
-            self.disk.take_slot(page)
-            page.home = Home.ZERO
-        block.origin = None
-
-    def drop(self, block: Block) -> None:
-        """Forget the block's cached bytes, without saving them."""
         after_copies = None
         if self.device is not None:
             for buffer in buffers_of(block.pages):
                 self.device.drop(buffer)
             if any(page.upload or page.download for page in block.pages):
-                after_copies = self.device.link.compute.record()
+                after_copies = self.link.compute.record()
         for page in block.pages:
             self.host.drop(page, after_copies)
+            self.disk.take_slot(page)
+            page.home = Home.ZERO
+        block.origin = None
 
     @contextlib.contextmanager
-    def pin(self, label: Hashable, spans: Sequence[Span]) -> Iterator[list[Window]]:
+    def pin(self, label: Hashable, spans: Sequence[Span]) -> Iterator[dict[Span, Window]]:
         """Hold the spans, each of a different block, in memory for one op."""
         if self.device is None:
-            with self._pin_on_host(spans, self._read_ahead(self._record(label, spans), spans)) as windows:
+            read_ahead = self._read_ahead(self.trace.record(label, spans), spans)
+            with self._pin_on_host(spans, read_ahead) as windows:
                 yield windows
-            self._clean_ahead()
+            self.clean_ahead()
             return
         on_device, on_host = [span for span in spans if span.on_device], [s for s in spans if not s.on_device]
         for span in on_host:
             self.leave_device(span.pages, stays_there=span.access is Access.READ)
+        use = self._record(label, spans) if on_host or self.is_short else None
+        windows, read_ahead = {}, self._read_ahead(use, spans)
         with contextlib.ExitStack() as pins:
-            pinned: dict[Span, Window] = {}
-            use = self._record(label, spans) if on_host or self.is_short else None
-            read_ahead = self._read_ahead(use, spans)
             if on_device:
-                self.device.link.join()
+                self.link.join()
                 self._check_budget("device_memory", self.device.capacity, on_device)
-                pinned.update(zip(on_device, pins.enter_context(self.device.pin(on_device)), strict=True))
+                windows |= pins.enter_context(self.device.pin(on_device))
             if on_host:
-                windows = pins.enter_context(self._pin_on_host(on_host, read_ahead))
-                pinned.update(zip(on_host, windows, strict=True))
-            yield [pinned[span] for span in spans]
+                windows |= pins.enter_context(self._pin_on_host(on_host, read_ahead))
+            yield windows
         self._after_op(use, spans, read_ahead)
 
     def note_read(self, label: Hashable, spans: Sequence[Span]) -> None:
@@ -173,19 +170,16 @@ class Caches:
         # What starts out in one piece need not be moved together later.
         is_short = self.is_short if on_device else self.host.is_oversubscribed
         for part in span.split(capacity // 8 if is_short else capacity):
-            with self.pin(label, [part]) as (window,):
-                window.bytes(part.start, part.stop).copy_(memory[part.start - start : part.stop - start])
+            with self.pin(label, [part]) as windows:
+                source = memory[part.start - start : part.stop - start]
+                windows[part].bytes(part.start, part.stop).copy_(source)
 
     def take_in(self, label: Hashable, block: Block, storage: torch.UntypedStorage) -> None:
         """Fill an empty block from memory that nobody else will write. The device's becomes its buffer as it is."""
-        if (
-            self.device is None
-            or storage.device != self.device.link.device
-            or storage.nbytes() != block.nbytes
-        ):
+        if self.device is None or storage.device != self.link.device or storage.nbytes() != block.nbytes:
             self.write(label, block, 0, Window(storage, 0).bytes(0, block.nbytes))
             return
-        self.device.link.join()
+        self.link.join()
         spans = [Span(block, 0, block.nbytes, Access.OVERWRITE, True)]
         use = self._record(label, spans) if self.is_short else None
         self.device.adopt(block, storage)
@@ -201,8 +195,7 @@ class Caches:
                 first, stop = max(span.start, pages[0].start), min(span.stop, pages[-1].stop)
                 target = memory[first - start : stop - start]
                 if buffer:
-                    assert self.device is not None
-                    self.device.link.copy_now(target, buffer.window.bytes(first, stop))
+                    self.link.copy_now(target, buffer.window.bytes(first, stop))
                 else:
                     from_host.append((first, target))
         self.host.read(block, from_host)
@@ -225,36 +218,6 @@ class Caches:
             self.host.evict(part.pages)
         block.origin = None
 
-    def resident_spans(self) -> list[Span]:
-        spans = []
-        for block in self.blocks.values():
-            for is_resident, run in itertools.groupby(block.pages, lambda page: page.frame is not None):
-                if is_resident:
-                    pages = list(run)
-                    spans.append(Span(block, pages[0].start, pages[-1].stop, Access.READ))
-        return spans
-
-    def load(self, spans: Sequence[Span], *, wait: bool) -> None:
-        """Bring each span into the cache of its side, as far as there is room without evicting.
-
-        Without `wait`, the device gets only what is in RAM.
-        """
-        for span in spans:
-            if not span.on_device:
-                self.host.load(span)
-        for span in spans:
-            device = self.device
-            if not span.on_device or device is None or device.used_bytes + span.frame_bytes > device.capacity:
-                continue
-            if wait or not any(page.content is Content.NOTHING for page in span.pages):
-                passing = [page for page in span.pages if page.frame is None]
-                device.link.join()
-                with device.pin([span]):
-                    pass
-                self.host.evict(passing)
-        if wait:
-            self.disk.finish_transfers()
-
     def begin_pass(self, label: Pass) -> None:
         self._reads.only_reads = label.is_inference and self.device is None
         self._cross("begin", label)
@@ -264,7 +227,8 @@ class Caches:
         if label.kind == "step" or label.is_inference:
             self.most_paged_bytes = self._most_paged_bytes_of_step
             self._most_paged_bytes_of_step = self.tensor_bytes
-        self._may_be_dirty = self._may_be_dirty and (not label.is_inference or self.host.has_dirty_pages())
+        if label.is_inference:
+            self.host.check_dirty()
         self._cross("end", label)
         self._reads.only_reads = False
         if self.device is None:
@@ -276,38 +240,31 @@ class Caches:
         self._stop_prefetchers()
         self.disk.finish_transfers()
 
-    def write_ahead(self) -> None:
-        """After frames were filled outside an op."""
-        self._may_be_dirty = True
+    def clean_ahead(self) -> None:
         if self.host.is_oversubscribed:
-            self._clean_ahead()
-
-    def finish_writes(self) -> None:
-        for page in list(self.disk.in_flight):
-            if page.content is Content.DIRTY:
-                self.disk.finish_quietly(page)
+            if self.device is not None:
+                self.link.catch_up(min(self.host.arena.capacity // 4, _MAX_LAG_BYTES))
+            if self.host.may_be_dirty:
+                self.host.clean_ahead()
 
     def close(self) -> None:
-        self._stop_prefetchers()
         for block in list(self.blocks.values()):
             self.remove(block)
-        self.settle()
         self._accelerator.synchronize()
         self.host.empty()
         self.disk.close()
 
     def _record(self, label: Hashable, spans: Sequence[Span]) -> Use | None:
         """Small tensors that stay on the device are no part of the trace."""
+        assert self._upload_ahead is not None
         planned = []
-        for span in spans:
-            self._may_be_dirty = self._may_be_dirty or span.access is not Access.READ
+        for span in spans:  # a comprehension would cost the hot path a call
             if not span.on_device or (buffer := span.block.buffer) is None or not buffer.is_small:
                 planned.append(span)
         if spans and not planned:
             return None
         use = self.trace.record(label, planned)
-        if self._upload_ahead is not None:
-            self._upload_ahead.follow(use, planned)
+        self._upload_ahead.follow(use, planned)
         return use
 
     def _read_ahead(self, use: Use | None, spans: Sequence[Span]) -> Callable[[], None] | None:
@@ -330,18 +287,18 @@ class Caches:
             for span in spans:
                 if span.on_device and (buffer := span.pages[0].buffer) is not None:
                     # The next tile is needed at once.
-                    gap = 1 if span.stop < buffer.stop else use.gaps.get((span.block.key, False), 0)
+                    gap = 1 if span.stop < buffer.stop else use.forecasts[span.block.key, False].gap
                     device.expect(buffer, now + gap)
                     if read_ahead is not None:  # a frame that the device has superseded awaits its download
                         self.host.expect(span.pages, now + gap * (span.access is Access.READ))
         try:
             if read_ahead is not None:
-                self._clean_ahead()
+                self.clean_ahead()
                 read_ahead()
             if device.used_bytes > device.capacity:
                 device.make_room(0)
             if use is not None:
-                device.link.join()  # memory is allocated on this thread's stream
+                self.link.join()  # memory is allocated on this thread's stream
                 self._upload_ahead.fetch()
                 device.clean_ahead()
         except (OffloadError, torch.OutOfMemoryError):
@@ -365,31 +322,25 @@ class Caches:
         if self._upload_ahead is not None:
             self._upload_ahead.follow(None)
 
-    def _clean_ahead(self) -> None:
-        if self.device is not None:
-            self.device.link.catch_up(min(self.host.arena.capacity // 4, _MAX_LAG_BYTES))
-        if self._may_be_dirty and self.host.is_oversubscribed:
-            self.host.clean_ahead()
-
     def _pin_on_host(
         self, spans: Sequence[Span], read_ahead: Callable[[], None] | None
-    ) -> contextlib.AbstractContextManager[list[Window]]:
+    ) -> contextlib.AbstractContextManager[dict[Span, Window]]:
         if self._check_budget("host_memory", self.host.arena.capacity, spans):
             return self.host.pin(spans, read_ahead)
         return self._in_temporary_memory(spans)
 
     @contextlib.contextmanager
-    def _in_temporary_memory(self, spans: Sequence[Span]) -> Iterator[list[Window]]:
-        windows = []
+    def _in_temporary_memory(self, spans: Sequence[Span]) -> Iterator[dict[Span, Window]]:
+        windows = {}
         for span in spans:
             first = span.pages[0].start  # keeps the alignment that the bytes have in a frame
             memory = torch.empty(span.stop - first, dtype=torch.uint8, device="cpu")
-            windows.append(Window(memory.untyped_storage(), -first))
+            windows[span] = Window(memory.untyped_storage(), -first)
             if span.access is not Access.OVERWRITE:
                 self.host.read(span.block, [(first, memory)])
             self.host.mark_used(span)
         yield windows
-        for span, window in zip(spans, windows, strict=True):
+        for span, window in windows.items():
             if span.access is not Access.READ:
                 self.write("write back", span.block, span.start, window.bytes(span.start, span.stop))
 

@@ -13,8 +13,6 @@ import torch
 
 from offload_core._paging.block import Access, Block, Buffer, Home, Page, Span, Window
 from offload_core._paging.eviction import EvictionOrder
-from offload_core._paging.host import HostCache
-from offload_core._paging.link import Link
 from offload_core._paging.staging import Staging
 from offload_core._paging.stats import Stats
 from offload_core._paging.trace import Trace
@@ -34,15 +32,15 @@ def is_small(nbytes: int, budget_bytes: int) -> bool:
 
 
 class DeviceCache:
-    def __init__(self, link: Link, capacity: int, host: HostCache, trace: Trace, stats: Stats) -> None:
-        self.link = link
+    def __init__(self, staging: Staging, capacity: int, trace: Trace, stats: Stats) -> None:
+        self.link = staging.link
         self.capacity = capacity
         self.used_bytes = 0
         self.least_used_bytes = 0  # since a reader last set it
         self.prefetched: dict[Buffer, None] = {}  # uploaded ahead, and not used yet
         self.prefetched_bytes = 0
         self.soonest_evicted_tick: int | None = None  # likewise
-        self._staging = Staging(host)
+        self._staging = staging
         self._trace = trace
         self._stats = stats
         # Each buffer is in one of these three. They are evicted in this order.
@@ -55,34 +53,33 @@ class DeviceCache:
         self.window_bytes = self._largest_op_bytes = 0
 
     @contextlib.contextmanager
-    def pin(self, spans: Sequence[Span]) -> Iterator[list[Window]]:
+    def pin(self, spans: Sequence[Span]) -> Iterator[dict[Span, Window]]:
         """Hold the spans for an op on the compute stream. They may exceed the budget until it ends."""
-        held: list[tuple[Span, Buffer, bool]] = []
-        # What is here already goes first, or making room for the rest could evict it.
+        held: dict[Span, Buffer] = {}
+        blank, has_run = [], False  # the buffers with pages that the op has yet to fill
         try:
+            # What is here already goes first, or making room for the rest could evict it.
             for span in sorted(spans, key=lambda span: span.buffer is None):
-                buffer, is_blank = span.buffer, False
-                if buffer is None:
+                if (buffer := span.buffer) is None:
                     buffer, is_blank = self._load(span)
+                    blank += [buffer] * is_blank
                 self.use(buffer)
-                if (
-                    buffer.download is not None
-                ):  # also to read: a fused optimizer declares its gradients written
+                # Also to read: a fused optimizer declares its gradients written.
+                if buffer.download is not None:
                     self.link.compute.wait(buffer.download)
                     buffer.download = None
-                buffer.pinned = True
-                held.append((span, buffer, is_blank))
-            self._fit_window(sum([s.stop - s.start for s, buffer, _ in held if not buffer.is_small]))
-        except BaseException:
-            self._unpin(held, has_run=False, has_failed=True)
-            raise
-        has_failed = True
-        try:
-            windows = {span: buffer.window for span, buffer, _ in held}
-            yield [windows[span] for span in spans]
-            has_failed = False
+                buffer.pinned, held[span] = True, buffer
+            self._fit_window(sum([s.stop - s.start for s, buffer in held.items() if not buffer.is_small]))
+            has_run = True  # an op may raise after it has written
+            yield {span: buffer.window for span, buffer in held.items()}
+            blank = []
         finally:
-            self._unpin(held, has_run=True, has_failed=has_failed)
+            for span, buffer in held.items():
+                buffer.pinned = False
+                if buffer in blank:
+                    self.drop(buffer)
+                elif has_run and span.access is not Access.READ:
+                    self._mark_dirty(buffer, span.pages)
 
     def use(self, buffer: Buffer) -> None:
         """Before compute reads it."""
@@ -179,17 +176,14 @@ class DeviceCache:
         """Start downloading the pages whose newest bytes are here."""
         if not buffer.is_dirty:
             return
-        self.link.begin_downloads()
         dirty = [page for page in buffer.pages if page.home is Home.DEVICE]
-        for pages, memory in self._staging.stage(dirty, Access.OVERWRITE, buffer.next_use_tick):
-            buffer.download = self.link.download(memory, buffer.bytes_of(pages))
-            self._staging.receive(pages, buffer.download)
+        self._staging.download(buffer, dirty, buffer.next_use_tick, after=self.link.compute)
         buffer.is_dirty = False
         self._dirty.discard(buffer)
 
     def drop(self, buffer: Buffer) -> None:
         """Free the buffer without saving it."""
-        self._release(buffer)
+        self.link.release(buffer)
         if buffer in self.prefetched:
             del self.prefetched[buffer]
             self.prefetched_bytes -= buffer.nbytes
@@ -250,15 +244,7 @@ class DeviceCache:
         if len(stored) < len(needed):
             memory.zero_()
         if stored:
-            self.link.begin_uploads()
-            try:
-                for run, source in self._staging.stage(stored, Access.READ, self._trace.tick):
-                    buffer.upload = self.link.upload(buffer.bytes_of(run), source)
-                    for page in run:
-                        page.upload = buffer.upload
-            except BaseException:
-                self._release(buffer)
-                raise
+            self._staging.upload(buffer, stored, self._trace.tick)
         return buffer
 
     def _add(self, buffer: Buffer) -> None:
@@ -274,28 +260,11 @@ class DeviceCache:
                 self._small_bytes += buffer.nbytes
         self.expect(buffer, self._trace.tick)
 
-    def _unpin(self, held: Iterable[tuple[Span, Buffer, bool]], *, has_run: bool, has_failed: bool) -> None:
-        for span, buffer, is_blank in held:
-            buffer.pinned = False
-            if has_failed and is_blank:
-                self.drop(buffer)
-            elif has_run and span.access is not Access.READ:  # an op may raise after it has written
-                self._mark_dirty(buffer, span.pages)
-
     def _mark_dirty(self, buffer: Buffer, pages: Iterable[Page]) -> None:
         self._staging.supersede([page for page in pages if page.home is not Home.DEVICE])
         buffer.is_dirty = True
         if not buffer.is_small:
             self._dirty.add(buffer)
-
-    def _release(self, buffer: Buffer) -> None:
-        compute = self.link.compute
-        if buffer.upload is not None:
-            compute.wait(buffer.upload)
-        if buffer.download is not None:
-            compute.wait(buffer.download)
-        if buffer.owner is not compute:
-            buffer.owner.wait(compute.record())
 
 
 def buffers_of(pages: Iterable[Page]) -> list[Buffer]:

@@ -51,6 +51,7 @@ class Disk:
             getattr(getattr(self._queue, name), "__func__", None) is getattr(IoQueue, name)
             for name in ("read", "write")
         )
+        self._swap_options = {"checksums": True} if self._queue_sums else {}
 
     def give_slot(self, page: Page) -> Slot:
         if page.slot is None:
@@ -71,10 +72,7 @@ class Disk:
     def start_write(self, page: Page, priority: Priority) -> None:
         slot = self.give_slot(page)
         self.in_flight[page] = None
-        if self._queue_sums:
-            page.request = self._queue.write(slot.file, slot.offset, page.memory, priority, checksums=True)
-        else:
-            page.request = self._queue.write(slot.file, slot.offset, page.memory, priority)
+        page.request = self._queue.write(slot.file, slot.offset, page.memory, priority, **self._swap_options)
         self._timeline.begin_transfer(page.request, "write", page.frame_bytes)
 
     def finish(self, page: Page) -> None:
@@ -104,9 +102,10 @@ class Disk:
         with contextlib.suppress(StorageError):
             self.finish(page)
 
-    def finish_transfers(self) -> None:
+    def finish_transfers(self, *, only_writes: bool = False) -> None:
         for page in list(self.in_flight):
-            self.finish_quietly(page)
+            if page.content is Content.DIRTY or not only_writes:
+                self.finish_quietly(page)
 
     def abandon(self, page: Page) -> None:
         """Cancel the page's request or, if it is too late for that, let it finish."""
@@ -180,10 +179,8 @@ class Disk:
 
     def _read(self, page: Page, first: int, memory: torch.Tensor, priority: Priority) -> Request:
         file, offset = _locate(page)
-        if self._queue_sums and page.home is Home.SWAP:
-            request = self._queue.read(file, offset + first, memory, priority, checksums=True)
-        else:
-            request = self._queue.read(file, offset + first, memory, priority)
+        options = self._swap_options if page.home is Home.SWAP else {}
+        request = self._queue.read(file, offset + first, memory, priority, **options)
         self._timeline.begin_transfer(request, "read", memory.numel())
         return request
 

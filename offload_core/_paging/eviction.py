@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from offload_core._paging.arena import Frame
-from offload_core._paging.block import Page
+from offload_core._paging.block import Frame, Page
 
 _RUNS_COMPARED = 4
 
@@ -56,7 +55,7 @@ def choose_victims(
 ) -> list[Page] | None:
     """Pages whose eviction leaves a free run of `nbytes`. `seeds` come furthest first."""
 
-    def distance(frame: Frame[Page] | None) -> float:
+    def distance(frame: Frame | None) -> float:
         if frame is None:
             return -1
         if frame.page is None:
@@ -85,9 +84,7 @@ def choose_victims(
     return best
 
 
-def _grow_run(
-    seed: Frame[Page], nbytes: int, distance: Callable[[Frame[Page] | None], float]
-) -> list[Frame[Page]]:
+def _grow_run(seed: Frame, nbytes: int, distance: Callable[[Frame | None], float]) -> list[Frame]:
     """Widen the run towards the further neighbour until it is long enough or cannot grow."""
     run, length = [seed], seed.nbytes
     left, right = seed.before, seed.after

@@ -81,11 +81,6 @@ class Dependent(ABC):
 class Handle:
     """The block lives as long as its handle, and the pager as long as any handle."""
 
-    __slots__ = (
-        *("__weakref__", "block", "dependents", "has_had_gradient", "is_buffer"),
-        *("norm", "pager", "pending", "twin"),
-    )
-
     def __init__(self, pager: Pager, block: Block) -> None:
         self.pager = pager
         self.block = block
@@ -128,9 +123,6 @@ class Handle:
         """Do the work that was put off, and leave refusals and lasting work as they are."""
         while (pending := self.pending) is not None and pending.can_resolve() and not pending.is_lasting:
             pending.resolve(self)
-
-    def drop_pending(self) -> None:
-        self.pending = None
 
     def store(self) -> None:
         """For a block that is to last, as a parameter does, and so must not keep its sources alive."""
@@ -198,8 +190,8 @@ class Handle:
             storage = pager.aliases.storage(block)
             if storage is None:
                 whole = Span(block, 0, block.nbytes, Access.READ, True)
-                with pager.caches.pin("address", [whole]) as (window,):
-                    storage = window.storage
+                with pager.caches.pin("address", [whole]) as windows:
+                    storage = windows[whole].storage
                 pager.aliases.adopt(block, storage)
             if storage.device.type == "cpu":
                 raise UnsupportedError(
@@ -240,7 +232,7 @@ def new_block(
     """A block of zeros, or of a checkpoint's bytes. Blocks of one `stable_key` take each other's place."""
     with pager.guard.exclusive():
         handle = Handle(pager, pager.make_block(nbytes, shape, itemsize, kind, stable_key, origin))
-        pager.add(handle.block)
+        pager.caches.add(handle.block)
         return handle
 
 

@@ -9,8 +9,19 @@ import torch
 from accelerators import Event
 from aio_kernels import Priority
 from offload_core._errors import StorageError
-from offload_core._paging.arena import Arena, Frame
-from offload_core._paging.block import Access, Block, Content, Home, Kind, Page, Span, Window, are_adjacent
+from offload_core._paging.arena import Arena
+from offload_core._paging.block import (
+    Access,
+    Block,
+    Content,
+    Frame,
+    Home,
+    Kind,
+    Page,
+    Span,
+    Window,
+    are_adjacent,
+)
 from offload_core._paging.disk import Disk
 from offload_core._paging.eviction import EvictionOrder, choose_victims
 from offload_core._paging.trace import Trace
@@ -27,10 +38,11 @@ def write_ahead_bytes(capacity: int) -> int:
 
 
 class HostCache:
-    def __init__(self, arena: Arena[Page], disk: Disk, trace: Trace) -> None:
+    def __init__(self, arena: Arena, disk: Disk, trace: Trace) -> None:
         self.arena = arena
         self.disk = disk
         self.prefetched: dict[Page, None] = {}  # fetched ahead, and not used yet
+        self.may_be_dirty = False  # a hint, which spares inference the search for pages to save
         self._resident = EvictionOrder[Page]()
         self._trace = trace
         self._stats = disk.stats
@@ -46,24 +58,21 @@ class HostCache:
         """For work that goes through the cache piece by piece."""
         return self.arena.capacity // 8
 
-    def resident_pages(self) -> list[Page]:
-        return list(self._resident)
-
     @contextlib.contextmanager
     def pin(
         self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None
-    ) -> Iterator[list[Window]]:
+    ) -> Iterator[dict[Span, Window]]:
         """Hold each span's pages side by side. `meanwhile` runs once their reads have started."""
         try:
             self._hold(spans)
             if meanwhile is not None:
                 meanwhile()
+            windows = {}
             for span in spans:
                 self._await(span)
-            windows = [_window(span) for span in spans]
-            for span, window in zip(spans, windows, strict=True):
+                windows[span] = _window(span)
                 if span.access is Access.READ and len(span.pages) == len(span.block.pages):
-                    span.block.window, span.block.was_read_whole = window, True
+                    span.block.window, span.block.was_read_whole = windows[span], True
             yield windows
             for span in spans:
                 if span.access is Access.OVERWRITE:
@@ -139,8 +148,8 @@ class HostCache:
             victims.append(page)
         self._write_ahead(victims)
 
-    def has_dirty_pages(self) -> bool:
-        return any(page.content is Content.DIRTY for page in self._resident)
+    def check_dirty(self) -> None:
+        self.may_be_dirty = self.may_be_dirty and any(p.content is Content.DIRTY for p in self._resident)
 
     def read(self, block: Block, pieces: Iterable[tuple[int, torch.Tensor]]) -> None:
         """Fill each byte tensor from the given byte of the block on, leaving the cache as it is."""
@@ -179,19 +188,18 @@ class HostCache:
         self.disk.abandon(page)
         if after_copies is None:
             _await_copies(page)
+        else:
+            self._recycled = after_copies
         if page in self.prefetched:
             del self.prefetched[page]
             self._stats.prefetch_discarded += 1
         self._resident.remove(page)
         frame, page.frame, page.content = page.frame, None, Content.NOTHING
-        if after_copies is None:
-            self.arena.free(frame)
-        else:
-            page.upload, page.download, self._recycled = None, None, after_copies
-            self.arena.recycle(frame)
+        self.arena.free(frame)
+        page.upload = page.download = None
 
     def empty(self) -> None:
-        self.evict(self.resident_pages())
+        self.evict(list(self._resident))
         self._await_recycled()
         self.arena.drop_empty_slabs()
 
@@ -301,13 +309,13 @@ class HostCache:
     def _compact(self) -> None:
         """Close the gaps between frames. It is slow, and only for when the swap space can take no more."""
         self._await_recycled()
-        frames = [page.frame for page in self._resident if page.frame is not None and not page.pinned]
-        for frame in sorted(frames, key=lambda frame: frame.offset):
-            if frame.page is not None and frame.before is not None and frame.before.page is None:
-                self.disk.finish_quietly(frame.page)
-                _await_copies(frame.page)
-                frame.page.block.window = None
-                self.arena.slide(frame)
+        offsets = {page: page.frame.offset for page in self._resident if page.frame and not page.pinned}
+        for page in sorted(offsets, key=offsets.__getitem__):
+            if page.frame is not None and page.frame.before is not None and page.frame.before.page is None:
+                self.disk.finish_quietly(page)
+                _await_copies(page)
+                page.block.window = None
+                self.arena.slide(page)
 
     def _victims_for(
         self, pages: Sequence[Page], may_evict: Callable[[Page], bool], seeds: int | None
@@ -316,13 +324,13 @@ class HostCache:
         candidates = itertools.islice(self._resident.furthest_first(now), seeds)
         return choose_victims(candidates, sum(page.frame_bytes for page in pages), now, may_evict)
 
-    def _move(self, page: Page, frame: Frame[Page]) -> None:
+    def _move(self, page: Page, frame: Frame) -> None:
         previous, page.block.window = page.frame, None
         if previous is not None:
             self.disk.finish_quietly(page)
             _await_copies(page)
             if page.content is not Content.NOTHING:
-                frame.memory.copy_(previous.memory)
+                frame.first_bytes(frame.nbytes).copy_(page.memory)
         page.frame = frame
         self._resident.file(page, page.next_use_tick)
         if previous is not None:
@@ -360,7 +368,7 @@ class HostCache:
                 self._mark_dirty(page)
 
     def _mark_dirty(self, page: Page) -> None:
-        page.content = Content.DIRTY
+        page.content, self.may_be_dirty = Content.DIRTY, True
         self.disk.take_slot(page)
 
     def _find_spare_slot(self, page: Page, victims: Sequence[Page] = ()) -> bool:
@@ -419,5 +427,5 @@ def _await_copies(page: Page) -> None:
 def _window(span: Span) -> Window:
     first = span.pages[0]
     assert first.frame is not None
-    slab = first.frame.slab
-    return Window(slab.storage, slab.storage_offset + first.frame.offset - first.start)
+    storage, shift = first.frame.slab.window
+    return Window(storage, shift + first.frame.offset - first.start)

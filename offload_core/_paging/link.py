@@ -6,22 +6,24 @@ import torch
 
 from accelerators import Accelerator, Event, Stream
 from offload_core._errors import OffloadError
+from offload_core._paging.block import Buffer
 from offload_core._paging.stats import Stats
 
 
 class Link:
     """Every copy starts after the compute that was queued before it, and compute waits for the copies that it needs.
 
-    So uploads and downloads are ordered through the compute stream, and never wait for each other.
+    So uploads and downloads are ordered through the compute stream, and never wait for each other. On `cpu`, a
+    copy is done when it returns.
     """
 
     def __init__(self, accelerator: Accelerator, stats: Stats) -> None:
         self.device = accelerator.device
         self.compute = accelerator.current_stream()
+        self.uploads = accelerator.new_stream()
+        self.downloads = accelerator.new_stream()
         self._accelerator = accelerator
         self._stats = stats
-        self._uploads = accelerator.new_stream()
-        self._downloads = accelerator.new_stream()
         self._last_work: Event | None = None
         # Each copy, with the traffic up to its end.
         self._recent: deque[tuple[Event, int]] = deque(maxlen=1024)
@@ -43,35 +45,31 @@ class Link:
         """The next stream to join waits only for what is queued now, and not for the program's collectives."""
         self._last_work = self._last_work or self.compute.record()
 
-    def begin_uploads(self) -> None:
-        """Fresh device memory may have been freed by an op that is still running."""
-        self._uploads.wait(self.compute.record())
-
-    def begin_downloads(self, after: Stream | None = None) -> None:
-        self._downloads.wait((after or self.compute).record())
-
-    def upload(self, destination: torch.Tensor, source: torch.Tensor) -> Event:
-        return self._copy(self._uploads, destination, source)
-
-    def download(self, destination: torch.Tensor, source: torch.Tensor) -> Event:
-        return self._copy(self._downloads, destination, source)
+    def copy(self, stream: Stream, destination: torch.Tensor, source: torch.Tensor) -> Event:
+        stream.copy(destination, source)
+        stats, event = self._stats, stream.record()
+        if not source.is_cpu:
+            stats.bytes_downloaded += source.numel()
+        elif not destination.is_cpu:
+            stats.bytes_uploaded += source.numel()
+        self._recent.append((event, stats.bytes_uploaded + stats.bytes_downloaded))
+        return event
 
     def copy_now(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         """In either direction, for bytes that go around the caches."""
-        self._copy(self.compute, destination, source).synchronize()
+        self.copy(self.compute, destination, source).synchronize()
+
+    def release(self, buffer: Buffer) -> None:
+        """Before the buffer's memory is freed, or given to the program. Only streams wait."""
+        if buffer.upload is not None:
+            self.compute.wait(buffer.upload)
+        if buffer.download is not None:
+            self.compute.wait(buffer.download)
+        if buffer.stream is not self.compute:
+            buffer.stream.wait(self.compute.record())
 
     def catch_up(self, lag_bytes: int) -> None:
         """Wait for all but the newest copies. The disk can use a frame only when the host knows that it is free."""
         newest = self._stats.bytes_uploaded + self._stats.bytes_downloaded - lag_bytes
         while self._recent and self._recent[0][1] < newest:
             self._recent.popleft()[0].synchronize()
-
-    def _copy(self, stream: Stream, destination: torch.Tensor, source: torch.Tensor) -> Event:
-        stream.copy(destination, source)
-        stats, event = self._stats, stream.record()
-        if source.is_cpu:
-            stats.bytes_uploaded += source.numel()
-        else:
-            stats.bytes_downloaded += source.numel()
-        self._recent.append((event, stats.bytes_uploaded + stats.bytes_downloaded))
-        return event

@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -19,16 +19,7 @@ from offload_core._heap import Heap
 from offload_core._openmp import CoreClaim
 from offload_core._paging.aliases import Aliases
 from offload_core._paging.arena import Arena
-from offload_core._paging.block import (
-    Access,
-    Block,
-    Kind,
-    Origin,
-    Page,
-    Span,
-    Window,
-    choose_page_bytes,
-)
+from offload_core._paging.block import Access, Block, Kind, Origin, Span, Window, choose_page_bytes
 from offload_core._paging.budgets import ActivationBudget, DeviceBudget, HostBudget
 from offload_core._paging.caches import Caches
 from offload_core._paging.disk import Disk
@@ -49,9 +40,9 @@ _inherited_pagers: list[Pager] = []
 class _Holder(Protocol):
     """A `Handle`, which is built on the pager."""
 
-    def finish_pending(self) -> None: ...
+    pending: Any
 
-    def drop_pending(self) -> None: ...
+    def finish_pending(self) -> None: ...
 
     def release_dependents(self, *, closing: bool = False) -> None: ...
 
@@ -68,7 +59,7 @@ class Pager:
         # Elements that may reach weights before the next look at the memory.
         self.unwatched_inputs = sys.maxsize
         disk = Disk(accelerator, settings.io, swap, self.timeline, checksums=settings.checksums)
-        arena = Arena[Page](settings.host_bytes + settings.spare_host_bytes, accelerator.pinned_empty)
+        arena = Arena(settings.host_bytes + settings.spare_host_bytes, accelerator.pinned_empty)
         self.caches = Caches(accelerator, disk, arena, settings.device_bytes)
         self.device_cache = self.caches.device
         self.host_budget: HostBudget | None = None
@@ -165,13 +156,7 @@ class Pager:
         """Before an absent block is overwritten. Any other block is admitted already."""
         with self._exclusive():
             if block.key not in self.caches.blocks and block.remote is None:
-                self.add(block)
-
-    def add(self, block: Block) -> None:
-        """Like `admit`, for a new block and under the guard."""
-        self.caches.add(block)
-        if block.origin is None and self.uses_disk:
-            self.caches.reserve_swap(())
+                self.caches.add(block)
 
     def reserve(self, blocks: Iterable[Block], coming: Sequence[int] = ()) -> None:
         """Set aside swap space for these blocks and for others of these sizes, or say what is missing."""
@@ -191,15 +176,14 @@ class Pager:
         with self._exclusive():
             if self.host_budget is not None:
                 self.host_budget.poll()
-            aliased = [self.aliases.storage(span.block, span.access) for span in spans]
-            cached = [span for span, storage in zip(spans, aliased, strict=True) if storage is None]
-            with self.caches.pin(label, cached) as cached_windows, contextlib.ExitStack() as stages:
+            aliased = {s: self.aliases.storage(s.block, s.access) for s in spans if s.block.is_aliased}
+            cached = [span for span in spans if not span.block.is_aliased]
+            with self.caches.pin(label, cached) as windows, contextlib.ExitStack() as stages:
                 self.aliases.quiet_for_mappings()
-                windows = iter(cached_windows)
-                yield [
-                    next(windows) if storage is None else stages.enter_context(self._staged(span, storage))
-                    for span, storage in zip(spans, aliased, strict=True)
-                ]
+                for span, storage in aliased.items():
+                    if storage is not None:
+                        windows[span] = stages.enter_context(self._staged(span, storage))
+                yield [windows[span] for span in spans]
             if self.uses_disk:
                 self.heap.note_turnover(sum(span.frame_bytes for span in cached if not span.on_device))
 
@@ -300,8 +284,6 @@ class Pager:
             )
 
     def close(self) -> None:
-        if not self.is_usable:
-            return
         with self.guard.lock:
             if not self.is_usable:
                 return
@@ -311,9 +293,8 @@ class Pager:
                     "This paged tensor's engine is closed. Save or copy what you need before "
                     "engine.close(), or before the `with` block ends."
                 )
-                self._offloaded_states.forget()
                 for handle in list(self.handles):
-                    handle.drop_pending()
+                    handle.pending = None
                 self._tear_down()
         self._return_to_system()
 
@@ -331,9 +312,8 @@ class Pager:
             self._copy_now(window.bytes(span.start, span.stop), copy)
 
     def _copy_now(self, destination: torch.Tensor, source: torch.Tensor) -> None:
-        assert self.device_cache is not None
-        self.device_cache.link.join()
-        self.device_cache.link.copy_now(destination, source)
+        self.caches.link.join()
+        self.caches.link.copy_now(destination, source)
 
     def _return_to_system(self) -> None:
         self._accelerator.synchronize()

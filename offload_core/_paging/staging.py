@@ -1,17 +1,20 @@
-"""The host cache as copies see it. Unlike an op, a copy needs no adjacent frames, and no wait of the host."""
+"""Copies between the host cache and buffers. Unlike an op, a copy needs no adjacent frames, and no wait of the host."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from accelerators import Event
+from accelerators import Stream
 from aio_kernels import Priority
-from offload_core._paging.block import Access, Content, Home, Page, Span, adjacent_runs
+from offload_core._paging.block import Access, Buffer, Content, Home, Page, Span
 from offload_core._paging.host import HostCache
+from offload_core._paging.link import Link
 
 
 class Staging:
-    def __init__(self, host: HostCache) -> None:
+    def __init__(self, host: HostCache, link: Link) -> None:
+        self.link = link
         self._host = host
         self._disk = host.disk
 
@@ -22,20 +25,29 @@ class Staging:
             self._host.prefetch(Span(pages[0].block, pages[0].start, pages[-1].stop, Access.READ, True), tick)
         return all(self._disk.is_idle(page) and page.content is not Content.NOTHING for page in late)
 
-    def stage(
-        self, pages: Sequence[Page], access: Access, tick: int
-    ) -> Iterator[tuple[list[Page], torch.Tensor]]:
-        """Frames for copies to or from the device, as runs of one block's pages with their memory.
+    def upload(self, buffer: Buffer, pages: Sequence[Page], tick: int) -> None:
+        """Start filling a new buffer. If that fails, it may be dropped at once."""
+        link = self.link
+        # Its memory may have been freed by an op that is still running.
+        link.uploads.wait(link.compute.record())
+        try:
+            for run, frames in self._stage(pages, Access.READ, tick):
+                buffer.upload = link.copy(link.uploads, buffer.bytes_of(run), frames)
+                for page in run:
+                    page.upload = buffer.upload
+        except BaseException:
+            link.release(buffer)
+            raise
 
-        Queue each run's copy before asking for the next. The streams order it after earlier copies.
-        """
-        count = max(self._host.batch_bytes // pages[0].block.page_bytes, 1)
-        for batch in (pages[index : index + count] for index in range(0, len(pages), count)):
-            yield from self._stage(batch, access, tick)
-
-    def receive(self, pages: Iterable[Page], download: Event | None) -> None:
-        for page in pages:
-            page.download, page.content, page.home = download, Content.DIRTY, Home.ZERO
+    def download(self, buffer: Buffer, pages: Sequence[Page], tick: int, *, after: Stream) -> None:
+        """Start saving pages of the buffer, which are next needed at `tick`."""
+        link = self.link
+        link.downloads.wait(after.record())
+        for run, frames in self._stage(pages, Access.OVERWRITE, tick):
+            buffer.download = link.copy(link.downloads, frames, buffer.bytes_of(run))
+            self._host.may_be_dirty = True
+            for page in run:
+                page.download, page.content, page.home = buffer.download, Content.DIRTY, Home.ZERO
 
     def supersede(self, pages: Iterable[Page]) -> None:
         """The device has newer bytes. The frames stay, for their download."""
@@ -49,13 +61,24 @@ class Staging:
     def _stage(
         self, pages: Sequence[Page], access: Access, tick: int
     ) -> Iterator[tuple[list[Page], torch.Tensor]]:
+        """Frames for one block's pages, in runs that are side by side both there and in the slab.
+
+        Queue each run's copy before asking for the next. The streams order it after earlier copies.
+        """
+        count = max(self._host.batch_bytes // pages[0].block.page_bytes, 1)
+        for index in range(0, len(pages), count):
+            yield from self._stage_batch(pages[index : index + count], access, tick)
+
+    def _stage_batch(
+        self, pages: Sequence[Page], access: Access, tick: int
+    ) -> Iterator[tuple[list[Page], torch.Tensor]]:
         if absent := [page for page in pages if page.frame is None]:
             for page in absent:
                 page.next_use_tick = tick
             if not self._place_beside(absent, set(pages), for_download=access is Access.OVERWRITE):
                 assert len(pages) > 1  # the others were in the way
                 for page in pages:
-                    yield from self._stage([page], access, tick)
+                    yield from self._stage_batch([page], access, tick)
                 return
         if access is Access.READ:
             unread = [page for page in pages if page.content is Content.NOTHING]
@@ -68,7 +91,14 @@ class Staging:
                 self._host.prefetched.pop(page, None)
         elif self._host.is_oversubscribed:
             self._host.expect(pages, tick)
-        for run in adjacent_runs(pages):
+        runs = [[pages[0]]]
+        for before, page in itertools.pairwise(pages):
+            assert before.frame is not None
+            if before.frame.after is page.frame and before.stop == page.start:
+                runs[-1].append(page)
+            else:
+                runs.append([page])
+        for run in runs:
             assert run[0].frame is not None
             yield run, run[0].frame.first_bytes(run[-1].stop - run[0].start)
 

@@ -9,6 +9,7 @@ the gradients that later batches add to.
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
@@ -40,40 +41,22 @@ class Reach(NamedTuple):
     on_device: bool
 
 
-class _Fork:
-    """What has followed a use, and how often of late."""
-
-    __slots__ = ("likely", "weights")
-
-    def __init__(self) -> None:
-        self.weights: dict[Use, float] = {}
-        self.likely: Use | None = None
-
-
-class Use(Forecast):
-    __slots__ = (
-        "forks",
-        "is_boundary",
-        "is_first_batch_after",
-        "nbytes",
-        "overwritten_keys",
-        "reaches",
-        "tick",
-    )
-
+class Use:
     def __init__(self, spans: Sequence[Span], is_boundary: bool) -> None:
-        super().__init__(spans)
         self.reaches = [Reach(s.block.key, s.start, s.stop, s.access, s.on_device) for s in spans]
         self.nbytes = sum(span.frame_bytes for span in spans if span.access is not Access.OVERWRITE)
         self.is_boundary = is_boundary  # a pass begins or ends here
         self.is_first_batch_after: bool | None = None  # if this changes it
         self.overwritten_keys = {span.block.key for span in spans if span.access is Access.OVERWRITE}
         self.tick = 0
-        self.forks: dict[bool, _Fork] = {}  # by `Trace.is_first_batch`
+        # By block key. A page that the span ends inside of has its own (True): the next tile needs it at once.
+        self.forecasts: defaultdict[tuple[int, bool], Forecast] = defaultdict(Forecast)
+        # By `Trace.is_first_batch`: what has followed it and how often of late, and the likeliest of those.
+        self.successors: defaultdict[bool, dict[Use, float]] = defaultdict(dict)
+        self.likely: dict[bool, Use | None] = {}
 
     def likely_successor(self, is_first_batch: bool) -> Use | None:
-        fork = self.forks.get(is_first_batch) or self.forks.get(not is_first_batch)
-        return None if fork is None else fork.likely
+        return self.likely.get(is_first_batch if is_first_batch in self.likely else not is_first_batch)
 
 
 class Trace:
@@ -100,45 +83,40 @@ class Trace:
             # On a device, an update makes a weight anew, so keeping the old one until then saves nothing.
             is_replaced = span.on_device and span.access is Access.OVERWRITE
             is_whole = span.on_device and len(span.pages) == len(block.pages)
-            if is_whole and block.last_use is not None:
-                last, tick = block.last_use
-                last.gaps[block.key, False] = _NEVER_READ_GAP if is_replaced else now - tick
+            shared, cut = use.forecasts[block.key, False], use.forecasts[block.key, True]
+            if is_whole and (last := block.forecast) is not None:
+                last.gap = _NEVER_READ_GAP if is_replaced else now - last.tick
             else:
-                if block.last_use is not None:
+                if block.forecast is not None:
                     for page in block.pages:
-                        page.last_use, page.used_tick = block.last_use
+                        page.forecast = block.forecast
                 for page in span.pages:
-                    if page.last_use is not None:
-                        gap = _NEVER_READ_GAP if is_replaced else now - page.used_tick
-                        page.last_use.gaps[page.last_use.group_of(page)] = gap
-                    page.last_use, page.used_tick = use, now
-                    page.next_use_tick = now + use.gaps.get(use.group_of(page), 0)
-            block.last_use = (use, now) if is_whole else None
+                    if (last := page.forecast) is not None:
+                        last.gap = _NEVER_READ_GAP if is_replaced else now - last.tick
+                    page.forecast = shared if page.stop <= span.stop else cut
+                    page.next_use_tick = now + page.forecast.gap
+            shared.tick = cut.tick = now
+            block.forecast = shared if is_whole else None
         return use
-
-    def likely_after(self, use: Use) -> Use | None:
-        return use.likely_successor(self.is_first_batch)
 
     def _prune(self) -> None:
         """Forget the older half. Only uses that never recur, like slices that depend on data, fill the table."""
         stale = set(sorted(self._uses.values(), key=lambda use: use.tick)[: len(self._uses) // 2])
         self._uses = {identity: use for identity, use in self._uses.items() if use not in stale}
-        for use in stale:
-            use.forks = {}  # a page may remember it, but not all that followed
-        for fork in (fork for use in self._uses.values() for fork in use.forks.values()):
-            fork.weights = {use: weight for use, weight in fork.weights.items() if use not in stale}
-            if fork.likely in stale:
-                fork.likely = None
+        for use in self._uses.values():
+            for is_first_batch, weights in use.successors.items():
+                for other in stale.intersection(weights):
+                    del weights[other]
+                if use.likely[is_first_batch] in stale:
+                    use.likely[is_first_batch] = None
 
     def _note_successor(self, use: Use, successor: Use) -> None:
-        if (fork := use.forks.get(self.is_first_batch)) is None:
-            fork = use.forks[self.is_first_batch] = _Fork()
-        weights = fork.weights
+        weights = use.successors[self.is_first_batch]
         for other in weights:
             weights[other] *= _DECAY
         weights[successor] = weights.get(successor, 0.0) + 1.0
         if len(weights) == 1:
-            fork.likely = successor
+            use.likely[self.is_first_batch] = successor
             return
         if len(weights) > _MAX_SUCCESSORS:
             del weights[min(weights, key=weights.__getitem__)]
@@ -147,12 +125,12 @@ class Trace:
         # A layer that is sometimes skipped leads on to the other branch, so it covers both.
         if len(likely) == 2 and self._leads_to(likely[0], likely[1], avoiding=use):
             likely.reverse()
-        fork.likely = likely[-1] if likely else None
+        use.likely[self.is_first_batch] = likely[-1] if likely else None
 
     def _leads_to(self, start: Use, goal: Use, *, avoiding: Use) -> bool:
-        use = self.likely_after(start)
+        use = start.likely_successor(self.is_first_batch)
         for _ in range(_MAX_DETOUR_USES):
             if use is None or use is goal or use is avoiding or use.is_boundary:
                 break
-            use = self.likely_after(use)
+            use = use.likely_successor(self.is_first_batch)
         return use is goal

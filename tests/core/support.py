@@ -154,8 +154,9 @@ def poison_frames(assign=setattr):
     free = Arena.free
 
     def poisoning_free(arena, frame):
-        frame.memory.fill_(255)
-        free(arena, frame)
+        if not (frame.page.upload or frame.page.download):  # a copy may still be using it
+            frame.first_bytes(frame.nbytes).fill_(255)
+        return free(arena, frame)
 
     assign(Arena, "free", poisoning_free)
 

@@ -81,14 +81,17 @@ def test_sliding_frames_keeps_their_bytes_and_joins_the_gaps(requests):
     arena, live = Arena(64 * PAGE, lambda nbytes: torch.empty(nbytes, dtype=torch.uint8)), []
     for number, request in enumerate(requests):
         if request > 0:
-            for frame in arena.take(block(0, request).pages) or ():
-                live.append((frame.memory.fill_(number), frame, number)[1:])
+            pages = block(0, request).pages
+            for page, frame in zip(pages, arena.take(pages) or (), strict=False):
+                page.frame = frame
+                page.memory.fill_(number)
+                live.append((page, number))
         elif live:
-            arena.free(live.pop(request % len(live))[0])
-    for frame, _ in sorted(live, key=lambda entry: entry[0].offset):
-        if frame.before is not None and frame.before.page is None:
-            arena.slide(frame)
-    assert all((frame.memory == number).all() for frame, number in live)
+            arena.free(live.pop(request % len(live))[0].frame)
+    for page, _ in sorted(live, key=lambda entry: entry[0].frame.offset):
+        if page.frame.before is not None and page.frame.before.page is None:
+            arena.slide(page)
+    assert all((page.memory == number).all() for page, number in live)
     assert len(live) == 64 or arena.take(block(0, 64 - len(live)).pages) is not None
 
 
@@ -138,9 +141,9 @@ def test_a_page_that_two_tiles_share_is_expected_by_the_second():
 def test_an_optional_use_is_expected_and_a_toss_up_among_many_is_not():
     order, blocks = Trace(), {name: block(name) for name in "abcwxyz"}
     a, b, *_ = replay(order, blocks, "abcac" * 3)
-    assert order.likely_after(a) is b
+    assert a.likely_successor(True) is b
     c, *_ = replay(order, blocks, "cwcxcycz" * 5)
-    assert order.likely_after(c) is None
+    assert c.likely_successor(True) is None
 
 
 def test_uses_that_never_recur_are_forgotten(monkeypatch):
@@ -150,4 +153,4 @@ def test_uses_that_never_recur_are_forgotten(monkeypatch):
         steady = order.record("steady")
         following = order.record("following")
         order.record(serial)
-    assert len(order._uses) <= 64 and order.likely_after(steady) is following
+    assert len(order._uses) <= 64 and steady.likely_successor(True) is following
