@@ -6,40 +6,41 @@ from torch import nn
 
 import offload_core
 from offload_core._tensor.large import LargeTensor
-from tests.core.support import MIB, assert_same, is_paged, run_script, train, twins
+from tests.core.support import MIB, assert_same, is_paged, run_script, sample_and_whole, train, twins
 
 GPT2_STEPS = """
     import transformers
-    name = "openai-community/gpt2"
-    if sys.argv[1] == "plain":
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    else:
-        engine = offload_core.Engine(nvme_path=sys.argv[1], host_memory="256MiB", accelerator="cpu")
-        model = engine.from_pretrained(name, dtype=torch.float32)
-        optimizer = offload_core.AdamW(model.parameters(), lr=1e-4)
     from pydoc_data.topics import topics
+    name, steps = "openai-community/gpt2", int(sys.argv[2])
     text = transformers.AutoTokenizer.from_pretrained(name).encode(topics["specialnames"][:5000])
-    losses = []
-    for tokens in torch.tensor(text[: 5 * 128]).view(5, 1, 128):
-        loss = model(input_ids=tokens, labels=tokens).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    traffic = [kernel_figure("io", name) for name in ("read_bytes", "write_bytes")]
-    print(json.dumps({"losses": losses, "peak": peak_memory(), "traffic": traffic}))
+
+    def losses(model, optimizer):
+        for tokens in torch.tensor(text[: steps * 128]).view(steps, 1, 128):
+            loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    with offload_core.Engine(nvme_path=sys.argv[1], host_memory="256MiB", accelerator="cpu") as engine:
+        model = engine.from_pretrained(name, dtype=torch.float32)
+        ours = list(losses(model, offload_core.AdamW(model.parameters(), lr=1e-4)))
+        peak, traffic = peak_memory(), [kernel_figure("io", name) for name in ("read_bytes", "write_bytes")]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    theirs = list(losses(model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)))
+    print(json.dumps([ours, theirs, peak, traffic]))
 """
 
 
 @pytest.mark.timeout(600)
-def test_gpt2_matches_plain_pytorch_in_half_its_memory(tmp_path):
-    expected, actual = run_script(GPT2_STEPS, "plain"), run_script(GPT2_STEPS, tmp_path)
-    assert actual["losses"] == pytest.approx(expected["losses"], abs=1e-5, rel=0)
+@sample_and_whole("steps", 2, 5)
+def test_gpt2_matches_plain_pytorch_in_half_its_memory(tmp_path, steps):
+    ours, theirs, peak, traffic = run_script(GPT2_STEPS, tmp_path, steps)
+    assert ours == pytest.approx(theirs, abs=1e-5, rel=0)
     cuda_libraries = 320 * MIB if torch.version.cuda else 0  # what importing such a build adds
-    assert actual["peak"] < 1400 * MIB + cuda_libraries
-    assert min(actual["traffic"]) > 5 * 1000 * MIB
+    assert peak < 1400 * MIB + cuda_libraries
+    assert min(traffic) > (steps - 1) * 1250 * MIB  # the last update is put off
 
 
 @pytest.mark.slow

@@ -124,7 +124,7 @@ class Corrupting(accelerators.CpuAccelerator):
         )
 
 
-@sample_and_whole("count", 75, 300)
+@sample_and_whole("count", 30, 300)
 def test_schedules_of_faults(cpu_engine, count):
     def loop(model, build, clip):
         optimizer = build(model.parameters())

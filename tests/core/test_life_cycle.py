@@ -26,6 +26,7 @@ from tests.core.support import (
     paged,
     regression_loss,
     run_script,
+    sample_and_whole,
     train,
     twins,
 )
@@ -159,7 +160,8 @@ def held_resources(folder):
 
 
 @pytest.mark.parametrize("closed", [True, False])
-def test_twenty_engines_leave_nothing_behind(tmp_path, closed):
+@sample_and_whole("count", 6, 20)
+def test_many_engines_leave_nothing_behind(tmp_path, closed, count):
     kept = []
 
     def cycle():
@@ -178,7 +180,7 @@ def test_twenty_engines_leave_nothing_behind(tmp_path, closed):
 
     cycle()
     baseline, resident = held_resources(tmp_path), kernel_figure("status", "VmRSS")
-    for _ in range(20):
+    for _ in range(count):
         cycle()
     assert held_resources(tmp_path) == baseline and not baseline[2]
     assert kernel_figure("status", "VmRSS") - resident < 48 * MIB

@@ -23,6 +23,7 @@ from tests.core.support import (
     outcome,
     random_input,
     regression_loss,
+    sample_and_whole,
     train,
     twins,
 )
@@ -57,7 +58,7 @@ def test_a_steady_loop_is_prefetched(any_engine):
     assert hit_rate(engine, lambda: train(model, optimizer, clip=1)) > 0.9
 
 
-@pytest.mark.parametrize("batches", [2, 3, 6])
+@pytest.mark.parametrize("batches", [2, 3, pytest.param(6, marks=pytest.mark.slow)])
 def test_accumulation_is_prefetched_and_little_in_vain(cpu_engine, batches):
     engine = cpu_engine("1MiB", min_paged_bytes="4KiB")
     model = engine.offload(mlp(24))
@@ -152,7 +153,8 @@ def test_a_layer_skipped_on_odd_steps(any_engine):
     assert engine.stats().prefetch_discarded > 0
 
 
-def test_random_layer_drop_is_right_quiet_and_mostly_hits(cpu_engine, caplog):
+@sample_and_whole("steps", 40, 100)
+def test_random_layer_drop_is_right_quiet_and_mostly_hits(cpu_engine, caplog, steps):
     engine = cpu_engine("512KiB", min_paged_bytes="4KiB")
 
     def loss_of(model, step):
@@ -164,7 +166,9 @@ def test_random_layer_drop_is_right_quiet_and_mostly_hits(cpu_engine, caplog):
     def sgd(parameters):
         return torch.optim.SGD(parameters, lr=0.1)
 
-    assert hit_rate(engine, lambda: assert_trains_alike(engine, Skipping(16), loss_of, sgd, steps=100)) >= 0.7
+    assert (
+        hit_rate(engine, lambda: assert_trains_alike(engine, Skipping(16), loss_of, sgd, steps=steps)) >= 0.7
+    )
     assert not caplog.records
 
 
