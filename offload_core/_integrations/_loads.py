@@ -53,29 +53,23 @@ def streaming(pager: Pager, *, refuses_quantized: bool = False) -> Iterator[None
         yield
 
 
-def when_requested(
-    load: Callable[[Request, Function, dict[str, Any]], Any],
-) -> Callable[[Function], Function]:
-    """Wraps a `from_pretrained`. `load` is given it with the positional arguments bound, and the others."""
+def when_requested(load: Callable[[Request, Function, dict[str, Any]], Any]) -> Function:
+    """A hook for a `from_pretrained`. `load` is given it with the positional arguments bound, and the others."""
 
-    def wrap(from_pretrained: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if (request := current_request.get()) is None:
-                return from_pretrained(*args, **kwargs)
+    def hook(from_pretrained: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if (request := current_request.get()) is not None:
             return load(request, functools.partial(from_pretrained, *args), kwargs)
+        return from_pretrained(*args, **kwargs)
 
-        @functools.wraps(from_pretrained)
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if otherwise is None or current_request.get() is not None:
-                return call(*args, **kwargs)
-            return otherwise(call, args, kwargs)
+    def hook_or_otherwise(from_pretrained: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if otherwise is None or current_request.get() is not None:
+            return hook(from_pretrained, *args, **kwargs)
+        return otherwise(functools.partial(hook, from_pretrained), args, kwargs)
 
-        return hook
-
-    return wrap
+    return hook_or_otherwise
 
 
-def refusing_version(library: str, known: str) -> Callable[[Function], Function]:
+def refusing_version(library: str, known: str) -> Function:
     """Building a model needs no hook, so only loading one fails."""
 
     def refuse(*_: object) -> None:

@@ -1,16 +1,11 @@
 """Finds the engine that a model is from, for hooks that are handed only the model."""
 
 import contextlib
-import functools
-import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import nn
 
-from offload_core._errors import UnsupportedError
-from offload_core._integrations._patching import Function
 from offload_core._paging.pager import Pager
 
 
@@ -35,23 +30,3 @@ def owner_of(*models: object) -> Owner | None:
     """The open engine that has offloaded any part of these models."""
     parts = (part for model in models if isinstance(model, nn.Module) for part in model.modules())
     return next((each for each in map(_owners.get, parts) if each and each._pager.is_usable), None)
-
-
-def refusing_version(
-    library: str, models_of: Callable[[Any], list[object]]
-) -> Callable[[Function], Function]:
-    """Wraps a method so that it raises for an engine's models, and for no others."""
-
-    def wrap(method: Function) -> Function:
-        @functools.wraps(method)
-        def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if owner_of(*models_of(self)) is not None:
-                raise UnsupportedError(
-                    f"{library} {sys.modules[library].__version__} loads checkpoints in a way that this version of "
-                    f"offload-core does not know. Upgrade offload-core, or install an earlier {library}."
-                )
-            return method(self, *args, **kwargs)
-
-        return hook
-
-    return wrap

@@ -1,16 +1,56 @@
 """Wraps functions of another library for as long as any thread asks, without importing that library."""
 
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
+# By the name of a function or `Class.method`. A hook is given that function, and then its arguments.
+Hooks = Mapping[str, Function]
+
+
+def hooks_into(
+    name: str,
+    hooks: Hooks,
+    *,
+    if_unknown: Hooks | None = None,
+    is_known: Callable[[ModuleType], bool] = lambda _: True,
+) -> "ModulePatch":
+    """Another version of the library must still import, so a function that it lacks is passed over.
+
+    Where that would be wrong, give `if_unknown`, which such a version gets in the place of all the `hooks`.
+    """
+
+    @contextlib.contextmanager
+    def patch(module: ModuleType) -> Iterator[None]:
+        is_whole = all(hasattr(*_place(module, path)) for path in hooks) and is_known(module)
+        with contextlib.ExitStack() as stack:
+            for path, hook in (hooks if is_whole or if_unknown is None else if_unknown).items():
+                if hasattr(*(place := _place(module, path))):
+                    stack.enter_context(wrapped(*place, functools.partial(_through, hook)))
+            yield
+
+    return ModulePatch(name, patch)
+
+
+def _place(module: ModuleType, path: str) -> tuple[object, str]:
+    owner, _, name = path.rpartition(".")
+    return getattr(module, owner, None) if owner else module, name
+
+
+def _through(hook: Function, function: Function) -> Function:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(function, *args, **kwargs)
+
+    return wrapper
 
 
 @contextlib.contextmanager
@@ -25,13 +65,6 @@ def wrapped(owner: object, name: str, wrap: Callable[[Function], Function]) -> I
         yield
     finally:
         setattr(owner, name, original)
-
-
-def wrapped_if_there(
-    owner: object, name: str, wrap: Callable[[Function], Function]
-) -> contextlib.AbstractContextManager[None]:
-    """For a hook that only saves memory, and so must not stop another version of the library from importing."""
-    return wrapped(owner, name, wrap) if hasattr(owner, name) else contextlib.nullcontext()
 
 
 class ModulePatch(importlib.abc.MetaPathFinder):

@@ -1,11 +1,8 @@
 """Hands diffusers paged tensors at the point where it would read its weight files."""
 
-import contextlib
-import functools
 import inspect
 import operator
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,39 +15,12 @@ from offload_core._integrations._loads import (
     requesting,
     when_requested,
 )
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
+from offload_core._integrations._patching import Function, hooks_into
 from offload_core._loading import QuantizedError, names_device
 from offload_core._loading.weights import open_weights
 from offload_core._paging.pager import Pager
 from offload_core._tensor.layout import CPU
 from offload_core._tensor.subclasses import page_in_place
-
-
-@contextlib.contextmanager
-def _hooks(module: ModuleType) -> Iterator[None]:
-    base = module.ModelMixin
-    with contextlib.ExitStack() as stack:
-        if _is_understood(module):
-            stack.enter_context(wrapped(base, "from_pretrained", when_requested(_load)))
-            stack.enter_context(wrapped(base, "_load_pretrained_model", _opening_shards))
-            stack.enter_context(wrapped(module, "load_state_dict", _reading_into_pages))
-            stack.enter_context(wrapped(module.DiffusersAutoQuantizer, "from_config", _checking_the_format))
-        else:
-            stack.enter_context(wrapped(base, "from_pretrained", refusing_version("diffusers", "~=0.43.0")))
-        yield
-
-
-patch = ModulePatch("diffusers.models.modeling_utils", _hooks)
-
-
-def _is_understood(module: ModuleType) -> bool:
-    reader = getattr(module.ModelMixin, "_load_pretrained_model", None)
-    return (
-        reader is not None
-        and inspect.signature(reader).parameters.keys() >= {"state_dict", "resolved_model_file"}
-        and hasattr(module, "load_state_dict")
-        and hasattr(module, "DiffusersAutoQuantizer")
-    )
 
 
 def _load(request: Request, from_pretrained: Function, kwargs: dict[str, Any]) -> Any:
@@ -67,34 +37,24 @@ def _load(request: Request, from_pretrained: Function, kwargs: dict[str, Any]) -
             return from_pretrained(**kwargs)
 
 
-def _reading_into_pages(read: Function) -> Function:
-    @functools.wraps(read)
-    def hook(file: Any, *args: Any, **kwargs: Any) -> Any:
-        request = current_request.get()
-        return read(file, *args, **kwargs) if request is None else open_weights(request.pager, Path(file))
-
-    return hook
+def _read_into_pages(read: Function, /, file: Any, *args: Any, **kwargs: Any) -> Any:
+    request = current_request.get()
+    return read(file, *args, **kwargs) if request is None else open_weights(request.pager, Path(file))
 
 
-def _opening_shards(read: Function) -> Function:
+def _open_shards(read: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Here, because diffusers may read them in other threads. It takes a dictionary for a file."""
-    signature = inspect.signature(read)
-
-    @functools.wraps(read)
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given, request = call.arguments, current_request.get()
-        if request is None or given.get("tp_shard_specs"):
-            return read(*args, **kwargs)
-        if given["state_dict"] is None:
-            given["resolved_model_file"] = [
-                open_weights(request.pager, Path(f)) for f in given["resolved_model_file"]
-            ]
-        if (quantizer := given.get("hf_quantizer")) is not None:
-            given["hf_quantizer"] = _PagingQuantizer(quantizer, request.pager)
-        return read(*call.args, **call.kwargs)
-
-    return hook
+    call = inspect.signature(read).bind(*args, **kwargs)
+    given, request = call.arguments, current_request.get()
+    if request is None or given.get("tp_shard_specs"):
+        return read(*args, **kwargs)
+    if given["state_dict"] is None:
+        given["resolved_model_file"] = [
+            open_weights(request.pager, Path(f)) for f in given["resolved_model_file"]
+        ]
+    if (quantizer := given.get("hf_quantizer")) is not None:
+        given["hf_quantizer"] = _PagingQuantizer(quantizer, request.pager)
+    return read(*call.args, **call.kwargs)
 
 
 class _PagingQuantizer:
@@ -114,21 +74,31 @@ class _PagingQuantizer:
         page_in_place(self._pager, operator.attrgetter(name)(model))
 
 
-def _checking_the_format(get_quantizer: Function) -> Function:
-    @functools.wraps(get_quantizer)
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        quantizer, request = get_quantizer(*args, **kwargs), current_request.get()
-        method = quantizer.quantization_config.quant_method.value
-        # diffusers loads the weights of bitsandbytes onto a GPU, wherever the engine is.
-        if (
-            request is None
-            or method == "torchao"
-            or (method == "bitsandbytes" and request.pager.device != CPU)
-        ):
-            return quantizer
-        raise QuantizedError(
-            f"A diffusers model that is quantized with {method} cannot be streamed to {request.pager.device}. "
-            "Use the model that it was made from, torchao, or bitsandbytes on a GPU."
-        )
+def _check_the_format(get_quantizer: Function, /, *args: Any, **kwargs: Any) -> Any:
+    quantizer, request = get_quantizer(*args, **kwargs), current_request.get()
+    method = quantizer.quantization_config.quant_method.value
+    # diffusers loads the weights of bitsandbytes onto a GPU, wherever the engine is.
+    if request is None or method == "torchao" or (method == "bitsandbytes" and request.pager.device != CPU):
+        return quantizer
+    raise QuantizedError(
+        f"A diffusers model that is quantized with {method} cannot be streamed to {request.pager.device}. "
+        "Use the model that it was made from, torchao, or bitsandbytes on a GPU."
+    )
 
-    return hook
+
+def _is_known(module: ModuleType) -> bool:
+    parameters = inspect.signature(module.ModelMixin._load_pretrained_model).parameters
+    return parameters.keys() >= {"state_dict", "resolved_model_file"}
+
+
+patch = hooks_into(
+    "diffusers.models.modeling_utils",
+    {
+        "ModelMixin.from_pretrained": when_requested(_load),
+        "ModelMixin._load_pretrained_model": _open_shards,
+        "load_state_dict": _read_into_pages,
+        "DiffusersAutoQuantizer.from_config": _check_the_format,
+    },
+    if_unknown={"ModelMixin.from_pretrained": refusing_version("diffusers", "~=0.43.0")},
+    is_known=_is_known,
+)

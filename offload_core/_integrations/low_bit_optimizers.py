@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from offload_core._integrations._patching import Function, ModulePatch, wrapped, wrapped_if_there
+from offload_core._integrations._patching import Function, ModulePatch, hooks_into, wrapped
 from offload_core._paging.block import Kind
 from offload_core._sizes import MIB
 from offload_core._tensor.call import budget_of
@@ -22,6 +22,8 @@ _BITSANDBYTES_BLOCK = 256
 # Each new shape costs torchao a compilation, so only large weights are cut.
 _MIN_TILE_ELEMENTS = MIB // 4
 _BYTES_PER_ELEMENT = 32  # of the operands, and of a kernel's temporaries in fp32
+
+_signature = functools.cache(inspect.signature)
 
 
 def _tiles(weight: PagedTensor, length: int, block: int) -> Iterator[slice]:
@@ -39,49 +41,26 @@ def _page_state(weight: PagedTensor, *state: torch.Tensor | None) -> None:
             page_in_place(pager_of(weight), tensor, Kind.OPTIMIZER)
 
 
-@contextlib.contextmanager
-def _bitsandbytes_hooks(module: ModuleType) -> Iterator[None]:
-    with (
-        wrapped_if_there(module.F, "optimizer_update_8bit_blockwise", _in_blocks),
-        wrapped_if_there(module.Optimizer8bit, "get_state_buffer", _paged_like_the_weight),
-    ):
-        yield
-
-
-def _paged_like_the_weight(new_state: Function) -> Function:
+def _paged_like_the_weight(
+    new_state: Function, optimizer: object, /, p: torch.Tensor, dtype: torch.dtype = torch.float32
+) -> Any:
     """`PagedAdamW` would take unified memory, which is outside the budgets."""
-
-    @functools.wraps(new_state)
-    def hook(optimizer: object, p: torch.Tensor, dtype: torch.dtype = torch.float32) -> Any:
-        return (
-            torch.zeros_like(p, dtype=dtype) if isinstance(p, PagedTensor) else new_state(optimizer, p, dtype)
-        )
-
-    return hook
+    return torch.zeros_like(p, dtype=dtype) if isinstance(p, PagedTensor) else new_state(optimizer, p, dtype)
 
 
-def _in_blocks(update: Function) -> Function:
-    signature = inspect.signature(update)
-
-    @functools.wraps(update)
-    def hook(*args: Any, **kwargs: Any) -> None:
-        given = signature.bind(*args, **kwargs).arguments
-        weight, state = given["p"], given["state1"]
-        if not (isinstance(weight, PagedTensor) and state.shape == weight.shape and state.is_contiguous()):
-            update(*args, **kwargs)
-            return
-        _page_state(weight, given["absmax1"], given["absmax2"])
-        for tile in _tiles(weight, weight.numel(), _BITSANDBYTES_BLOCK):
-            blocks = slice(tile.start // _BITSANDBYTES_BLOCK, math.ceil(tile.stop / _BITSANDBYTES_BLOCK))
-            cuts = dict.fromkeys(("g", "p", "state1", "state2"), tile) | {
-                "absmax1": blocks,
-                "absmax2": blocks,
-            }
-            parts = {name: given[name].view(-1)[cut] for name, cut in cuts.items() if given[name] is not None}
-            # The kernel declares the gradient written, which would send it to disk once more.
-            update(**given | parts | {"g": _plain(parts["g"])})
-
-    return hook
+def _update_in_blocks(update: Function, /, *args: Any, **kwargs: Any) -> None:
+    given = _signature(update).bind(*args, **kwargs).arguments
+    weight, state = given["p"], given["state1"]
+    if not (isinstance(weight, PagedTensor) and state.shape == weight.shape and state.is_contiguous()):
+        update(*args, **kwargs)
+        return
+    _page_state(weight, given["absmax1"], given["absmax2"])
+    for tile in _tiles(weight, weight.numel(), _BITSANDBYTES_BLOCK):
+        blocks = slice(tile.start // _BITSANDBYTES_BLOCK, math.ceil(tile.stop / _BITSANDBYTES_BLOCK))
+        cuts = dict.fromkeys(("g", "p", "state1", "state2"), tile) | {"absmax1": blocks, "absmax2": blocks}
+        parts = {name: given[name].view(-1)[cut] for name, cut in cuts.items() if given[name] is not None}
+        # The kernel declares the gradient written, which would send it to disk once more.
+        update(**given | parts | {"g": _plain(parts["g"])})
 
 
 @contextlib.contextmanager
@@ -129,6 +108,12 @@ def _copy_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
 
 
 patches = [
-    ModulePatch("bitsandbytes.optim.optimizer", _bitsandbytes_hooks),
+    hooks_into(
+        "bitsandbytes.optim.optimizer",
+        {
+            "F.optimizer_update_8bit_blockwise": _update_in_blocks,
+            "Optimizer8bit.get_state_buffer": _paged_like_the_weight,
+        },
+    ),
     ModulePatch("torchao.optim.adam", _torchao_hooks),
 ]

@@ -1,11 +1,7 @@
 """Pages the parts of diffusers' pipelines, and stands in for diffusers' own offloading on an engine's models."""
 
-import contextlib
-import functools
 import inspect
 import sys
-from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +10,7 @@ from torch import nn
 from accelerators import get_accelerator
 from offload_core._errors import ConfigError
 from offload_core._integrations._owners import Owner, owner_of
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
+from offload_core._integrations._patching import Function, hooks_into
 from offload_core._loading import names_device
 from offload_core._paging.pager import Pager
 from offload_core._tensor.convert import provisional
@@ -54,49 +50,17 @@ def _is_of_diffusers(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("diffusers.configuration_utils"), "ConfigMixin", ()))
 
 
-@contextlib.contextmanager
-def _pipeline_hooks(module: ModuleType) -> Iterator[None]:
-    with (
-        wrapped(module.DiffusionPipeline, "enable_model_cpu_offload", _paging_the_pipeline),
-        wrapped(module.DiffusionPipeline, "enable_sequential_cpu_offload", _paging_the_pipeline),
-    ):
-        yield
+def _page_the_pipeline(enable: Function, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (engine := owner_of(*_models_of(pipeline))) is None:
+        return enable(pipeline, *args, **kwargs)
+    given = inspect.signature(enable).bind(pipeline, *args, **kwargs).arguments
+    index = given.get("gpu_id")
+    return _page(engine, pipeline, given.get("device") if index is None else index)
 
 
-def _group_hooks(module: ModuleType) -> contextlib.AbstractContextManager[None]:
-    # Programs import the public function by name, perhaps before there is an engine.
-    if hasattr(module, "_apply_group_offloading"):
-        return wrapped(module, "_apply_group_offloading", _paging_the_model)
-    return contextlib.nullcontext()
-
-
-patches = (
-    ModulePatch("diffusers.pipelines.pipeline_utils", _pipeline_hooks),
-    ModulePatch("diffusers.hooks.group_offloading", _group_hooks),
-)
-
-
-def _paging_the_pipeline(enable: Function) -> Function:
-    signature = inspect.signature(enable)
-
-    @functools.wraps(enable)
-    def hook(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
-        if (engine := owner_of(*_models_of(pipeline))) is None:
-            return enable(pipeline, *args, **kwargs)
-        given = signature.bind(pipeline, *args, **kwargs).arguments
-        index = given.get("gpu_id")
-        return _page(engine, pipeline, given.get("device") if index is None else index)
-
-    return hook
-
-
-def _paging_the_model(apply: Function) -> Function:
-    @functools.wraps(apply)
-    def hook(module: nn.Module, config: Any) -> Any:
-        engine = owner_of(module)
-        return apply(module, config) if engine is None else _page(engine, module, config.onload_device)
-
-    return hook
+def _page_the_model(apply: Function, /, module: nn.Module, config: Any) -> Any:
+    engine = owner_of(module)
+    return apply(module, config) if engine is None else _page(engine, module, config.onload_device)
 
 
 def _page(engine: Owner, model: Any, place: torch.device | str | int | None) -> None:
@@ -111,3 +75,16 @@ def _page(engine: Owner, model: Any, place: torch.device | str | int | None) -> 
             f"This {type(model).__name__} is paged by an engine that computes on {engine._pager.device}, not on "
             f"device {place}. Leave this call out: the engine does the offloading."
         )
+
+
+patches = (
+    hooks_into(
+        "diffusers.pipelines.pipeline_utils",
+        {
+            f"DiffusionPipeline.enable_{kind}_cpu_offload": _page_the_pipeline
+            for kind in ("model", "sequential")
+        },
+    ),
+    # Programs import the public function by name, perhaps before there is an engine.
+    hooks_into("diffusers.hooks.group_offloading", {"_apply_group_offloading": _page_the_model}),
+)

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 
 from offload_core._integrations import (
-    accelerate,
     compressed_tensors,
     ddp,
     low_bit_optimizers,
@@ -22,10 +21,9 @@ def watch_trainers(pager: Pager, *, has_ranks: bool) -> Callable[[], None]:
     """Watch until the result is called, or the pager is collected."""
     with contextlib.ExitStack() as stack:
         for patch in (
-            accelerate.patch,
-            compressed_tensors.patch,
-            quantizers.saving_patch,
-            trainer.patch,
+            *compressed_tensors.patches,
+            *quantizers.patches,
+            *trainer.patches,
             *low_bit_optimizers.patches,
             *pipelines.patches,
             *trl.patches,

@@ -13,15 +13,15 @@ from offload_core._paging.pager import Pager
 from offload_core._process import drop_mapped_pages
 from offload_core._storage.source import SourceFile
 from offload_core._tensor.layout import CPU
-from offload_core._tensor.paged import is_ordinary, new_paged
+from offload_core._tensor.paged import handle_of, is_ordinary, new_paged, wrap
 from offload_core._tensor.tiles import cuts
 
 _SAFETENSORS = ".safetensors"
 
 
-def open_weights(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
+def open_weights(pager: Pager, path: Path, device: torch.device = CPU) -> dict[str, torch.Tensor]:
     try:
-        return _open_safetensors(pager, path) if path.suffix == _SAFETENSORS else _copy_pickled(pager, path)
+        return (_open_safetensors if path.suffix == _SAFETENSORS else _copy_pickled)(pager, path, device)
     except OSError as error:
         raise damaged(path, error) from error
 
@@ -41,7 +41,7 @@ def damaged(path: Path, error: Exception) -> LoadError:
     return LoadError(f"{path} is not a whole PyTorch weights file. Download or copy it again.")
 
 
-def _open_safetensors(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
+def _open_safetensors(pager: Pager, path: Path, device: torch.device) -> dict[str, torch.Tensor]:
     """Reads only the header."""
     source = SourceFile(path)
     try:
@@ -49,14 +49,14 @@ def _open_safetensors(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
     except ValueError as error:
         raise damaged(path, error) from error
     return {
-        name: new_paged(pager, layout, CPU, origin=Origin(source, offset))
+        name: new_paged(pager, layout, device, origin=Origin(source, offset))
         if layout.numel()
         else torch.empty_like(layout, device=CPU)
         for name, (layout, offset) in entries.items()
     }
 
 
-def _copy_pickled(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
+def _copy_pickled(pager: Pager, path: Path, device: torch.device) -> dict[str, torch.Tensor]:
     """These are copied rather than read in place, because `torch.save` overwrites its file in place."""
     is_mapped = zipfile.is_zipfile(path)  # the format before torch 1.6 can only be read whole
     try:
@@ -70,15 +70,15 @@ def _copy_pickled(pager: Pager, path: Path) -> dict[str, torch.Tensor]:
         if isinstance(plain, torch.Tensor) and is_ordinary(plain) and plain.numel():
             identity = (plain.data_ptr(), plain.dtype, plain.shape, plain.stride())  # tied weights, once
             if identity not in copies:
-                copies[identity] = _copy(pager, plain.detach(), is_mapped)
+                copies[identity] = _copy(pager, plain.detach(), device, is_mapped)
             saved[name] = copies[identity]
     return saved
 
 
-def _copy(pager: Pager, plain: torch.Tensor, is_mapped: bool) -> torch.Tensor:
+def _copy(pager: Pager, plain: torch.Tensor, device: torch.device, is_mapped: bool) -> torch.Tensor:
     paged = new_paged(pager, torch.empty_like(plain, device="meta"), CPU)
     for cut in cuts(paged, [paged, plain], on_host=True):
         cut(paged).copy_(cut(plain))
         if is_mapped:
             drop_mapped_pages(plain.untyped_storage().data_ptr(), plain.untyped_storage().nbytes())
-    return paged
+    return wrap(handle_of(paged), paged, device)
