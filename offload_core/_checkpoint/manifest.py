@@ -1,6 +1,7 @@
 """The manifest: the one file whose renaming commits a checkpoint, and which vouches for the others."""
 
 import json
+import os
 import re
 import stat
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 import xxhash
 
-from offload_core._errors import CheckpointError
+from offload_core._checkpoint.header import Entry, parse_header, read_header
+from offload_core._errors import CheckpointError, LoadError
 from offload_core._sizes import format_size
 
 NAME = "manifest.json"
@@ -72,6 +74,23 @@ def read(folder: Path) -> Manifest:
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, f"it is malformed ({error!r})") from error
     return manifest
+
+
+def checked_entries(path: Path, descriptor: int, record: dict[str, Any]) -> dict[str, Entry]:
+    """The tensors of an open file, if its size and header are as the manifest has recorded them."""
+    nbytes = os.fstat(descriptor).st_size
+    try:
+        if nbytes != record["bytes"]:
+            raise ValueError(f"it has {nbytes:,} bytes, and should have {record['bytes']:,}")
+        header = read_header(descriptor)
+        if xxhash.xxh3_64_hexdigest(header) != record["header_checksum"]:
+            raise ValueError("its header does not match its checksum")
+        entries = parse_header(header, path, nbytes)
+        if entries.keys() != record["tensor_checksums"].keys():
+            raise ValueError("it does not have the tensors that the manifest lists")
+    except (ValueError, LoadError) as error:
+        raise damaged(path, error) from error
+    return entries
 
 
 def file_names(manifest: Manifest) -> list[str]:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from offload_core._checkpoint.manifest import Manifest
-from offload_core._checkpoint.reader import Allocator, Reader
+from offload_core._checkpoint.reader import Reader
 from offload_core._checkpoint.values import Encoder, check_storable, reference_in
 from offload_core._errors import CheckpointError, ConfigError
 from offload_core._tensor.paged import PagedTensor
@@ -81,20 +81,21 @@ class ModelLoad:
     def paged_targets(self) -> list[PagedTensor]:
         return [tensor for tensor in self._sources if isinstance(tensor, PagedTensor)]
 
-    def prepare(self, allocate: Allocator) -> None:
+    def prepare(self) -> None:
         self._reader.verify(self._sources.values())
-        values = self._reader.values((self._saved[name], allocate) for name in self._others)
+        values = self._reader.value([self._saved[name] for name in self._others])
         for name, value in zip(self._others, values, strict=True):
             # A quantized weight's settings, which loading a state dict would pass over.
             is_setting = self._frozen.get(name, name) != name and isinstance(value, torch.Tensor)
             if is_setting and not torch.equal(value.cpu(), self._state[name].cpu()):
                 raise self._mismatch(f"its {self._frozen[name]!r} was quantized from other values")
             self._state[name] = value
-        for tensor, source in list(self._sources.items()):
-            if not tensor.requires_grad and self._reader.is_unchanged_original(
-                tensor, self._reader.checksums[source]
-            ):
-                del self._sources[tensor]
+        self._sources = {
+            tensor: source
+            for tensor, source in self._sources.items()
+            if tensor.requires_grad
+            or not self._reader.is_unchanged_original(tensor, self._reader.checksums[source])
+        }
 
     def apply(self) -> None:
         for parameter in self._model.parameters():

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from offload_core._checkpoint.manifest import Manifest
 from offload_core._checkpoint.model import some_of
-from offload_core._checkpoint.reader import Allocator, Reader
+from offload_core._checkpoint.reader import Reader
 from offload_core._checkpoint.values import Encoder, TensorReference
 from offload_core._errors import CheckpointError, ConfigError
 from offload_core._optim.adamw import AdamW
@@ -26,9 +27,8 @@ def encode_optimizer(optimizer: Optimizer, model: nn.Module, encoder: Encoder) -
     rest = dict(optimizer.state_dict())
     states = dict(rest.pop("state"))
     groups, by_name = [], {}
-    for number, (group, packed) in enumerate(
-        zip(optimizer.param_groups, rest.pop("param_groups"), strict=True)
-    ):
+    packed_groups = rest.pop("param_groups")
+    for number, (group, packed) in enumerate(zip(optimizer.param_groups, packed_groups, strict=True)):
         settings = {key: value for key, value in packed.items() if key not in _MEMBERSHIP}
         groups.append(
             {
@@ -56,10 +56,9 @@ def encode_optimizer(optimizer: Optimizer, model: nn.Module, encoder: Encoder) -
 class OptimizerLoad:
     """Making one checks that the optimizer is like the saved one. Only `apply` changes it."""
 
-    def __init__(
-        self, optimizer: Optimizer, model: nn.Module, saved: dict[str, Any], reader: Reader, was_on_host: bool
-    ) -> None:
-        self._optimizer, self._saved, self._reader, self._was_on_host = optimizer, saved, reader, was_on_host
+    def __init__(self, optimizer: Optimizer, model: nn.Module, manifest: Manifest, reader: Reader) -> None:
+        self._optimizer, self._reader, self._was_on_host = optimizer, reader, manifest["device"] == "cpu"
+        self._saved = saved = manifest["optimizer"]
         self._names = _parameter_names(optimizer, model)
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._class = _class_name(optimizer)
@@ -81,18 +80,18 @@ class OptimizerLoad:
         self._owners = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._state_dict: dict[str, Any] | None = None
 
-    def prepare(self, allocate: Allocator) -> None:
+    def prepare(self) -> None:
         """New state is read once, and checked as it comes. That would hold two copies if there is old state."""
         if any(self._optimizer.state.values()):
             self._reader.verify()
         else:
-            self._state_dict = self._read(allocate)
+            self._state_dict = self._read()
 
-    def apply(self, allocate: Allocator) -> None:
+    def apply(self) -> None:
         inner = innermost(self._optimizer)
         if self._state_dict is None:
             self._optimizer.state.clear()
-            self._state_dict = self._read(allocate)
+            self._state_dict = self._read()
         if (self._saved["class"] == _OUR_ADAMW) != (self._class == _OUR_ADAMW):
             self._optimizer.load_state_dict(self._state_dict)  # which converts to the dtypes that it needs
             return
@@ -133,28 +132,20 @@ class OptimizerLoad:
             matched.append(alike[0])
         return matched
 
-    def _read(self, allocate: Allocator) -> dict[str, Any]:
+    def _read(self) -> dict[str, Any]:
         saved, indices = self._saved, {parameter: index for index, parameter in enumerate(self._owners)}
-        settings = [group["settings"] for group in self._groups]
-        wanted: list[tuple[Any, Allocator]] = [([settings, saved["shared_state"], saved["rest"]], allocate)]
-        for group in self._groups:
-            outline = self._reader.outline(group["settings"])
-            counts_on_device = self._class != _OUR_ADAMW and (
-                outline.get("fused") or outline.get("capturable")
-            )
+        settings, state, rest = self._reader.value(
+            [[group["settings"] for group in self._groups], saved["shared_state"], saved["rest"]]
+        )
+        for group, own in zip(self._groups, settings, strict=True):
+            counts_on_device = self._class != _OUR_ADAMW and (own.get("fused") or own.get("capturable"))
             for name in group["parameters"]:
                 for key, encoded in saved["state"].get(name, {}).items():
                     stays_on_host = key == "step" and not counts_on_device
                     beside = functools.partial(self._new_state, self._parameters[name], key, stays_on_host)
-                    wanted.append((encoded, beside))
-        values = iter(self._reader.values(wanted))
-        settings, state, rest = next(values)
-        for group in self._groups:
-            for name in group["parameters"]:
-                if name in saved["state"]:
-                    state[indices[self._parameters[name]]] = {
-                        key: next(values) for key in saved["state"][name]
-                    }
+                    self._reader.allocate(encoded, beside)
+        for name, items in saved["state"].items():
+            state[indices[self._parameters[name]]] = {key: self._reader.value(items[key]) for key in items}
         groups = [
             {**ours, "params": [indices[parameter] for parameter in group["params"]]}
             for ours, group in zip(settings, self._optimizer.param_groups, strict=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 import xxhash
 
-from offload_core._checkpoint.header import Entry, parse_header, read_header
-from offload_core._checkpoint.manifest import Manifest, damaged
+from offload_core._checkpoint.header import Entry
+from offload_core._checkpoint.manifest import Manifest, checked_entries, damaged
 
 
 class PlainReader:
@@ -37,10 +37,7 @@ class PlainReader:
         if record["name"] not in self._entries:
             try:
                 with open(path := self._folder / record["name"], "rb") as file:
-                    header = read_header(file.fileno())
-                if xxhash.xxh3_64_hexdigest(header) != record["header_checksum"]:
-                    raise ValueError("its header does not match its checksum")
-                self._entries[record["name"]] = parse_header(header, path, path.stat().st_size)
-            except (OSError, ValueError) as error:
+                    self._entries[record["name"]] = checked_entries(path, file.fileno(), record)
+            except OSError as error:
                 raise damaged(path, error) from error
         return self._entries[record["name"]][name]

@@ -1,19 +1,22 @@
 """The tensors of one part of a checkpoint, whichever ranks wrote them and whichever now read them."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import stat
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
+from aio_kernels import File
 from offload_core._checkpoint.coordinator import Coordinator, is_partitioned
 from offload_core._checkpoint.header import Entry
+from offload_core._checkpoint.manifest import checked_entries, damaged
 from offload_core._checkpoint.stream import Observer, Stream
-from offload_core._checkpoint.tensor_file import TensorFile
 from offload_core._checkpoint.values import TensorReference, decode
-from offload_core._errors import OffloadError
+from offload_core._errors import CheckpointError, OffloadError
+from offload_core._paging.pager import Pager
 from offload_core._tensor.layout import CPU, flattened
 from offload_core._tensor.paged import PagedTensor, block_of, meta_like, new_paged, pager_of
 
@@ -22,17 +25,31 @@ Allocator = Callable[[TensorReference, torch.Tensor], torch.Tensor]
 
 
 class Reader:
-    def __init__(
-        self, folder: Path, files: Sequence[TensorFile], stream: Stream, coordinator: Coordinator
-    ) -> None:
-        self.folder, self._stream, self._coordinator = folder, stream, coordinator
-        self._files = {name: file for file in files for name in file.entries}
-        self.checksums = {name: file.checksums[name] for name, file in self._files.items()}
+    def __init__(self, pager: Pager, folder: Path, stream: Stream, coordinator: Coordinator) -> None:
+        self._pager, self.folder, self._stream, self._coordinator = pager, folder, stream, coordinator
+        self._files: dict[str, File] = {}  # by tensor name, like all that follow
+        self._entries: dict[str, Entry] = {}
+        self._allocated: dict[str, torch.Tensor] = {}
+        self._unread: dict[str, torch.Tensor] = {}
+        self.checksums: dict[str, str] = {}
         # For tensors that the ranks have verified between them: the checksum of each rank's share.
         self.share_checksums: dict[str, list[str]] = {}
 
+    def open(self, record: dict[str, Any], resources: contextlib.ExitStack) -> None:
+        """Add a file of the manifest. It stays open, so another process may replace the checkpoint meanwhile."""
+        path = self.folder / record["name"]
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise CheckpointError(
+                f"{path} is not a regular file, and may lead outside the checkpoint's folder. "
+                "If it is a link, put a copy of the file in its place."
+            )
+        file = resources.enter_context(File.open(path))
+        self._entries |= checked_entries(path, file.fileno(), record)
+        self._files |= dict.fromkeys(record["tensor_checksums"], file)
+        self.checksums |= record["tensor_checksums"]
+
     def layout(self, name: str) -> torch.Tensor:
-        return self._files[name].entries[name].tensor
+        return self._entries[name].tensor
 
     def verify(self, names: Iterable[str] | None = None) -> None:
         unverified = (self._files.keys() if names is None else set(names)) - self.share_checksums.keys()
@@ -76,33 +93,44 @@ class Reader:
         """The value, with meta tensors."""
         return decode(encoded, lambda reference: self.layout(reference.name))
 
-    def values(self, wanted: Iterable[tuple[Any, Allocator]]) -> list[Any]:
-        """Decode the values, and read all their tensors in one pass."""
-        wanted = list(wanted)
-        tensors: dict[str, torch.Tensor] = {}
-        for encoded, allocate in wanted:
+    def allocate(self, encoded: Any, allocator: Allocator) -> None:
+        """Place the value's tensors, unless that has been done. The next `value` reads them."""
 
-            def prepare(reference: TensorReference, allocate: Allocator = allocate) -> torch.Tensor:
-                layout = self.layout(reference.name)
-                if reference.name not in tensors:
-                    tensors[reference.name] = allocate(reference, layout)
-                return layout
+        def place(reference: TensorReference) -> torch.Tensor:
+            layout = self.layout(name := reference.name)
+            if name not in self._allocated:
+                self._allocated[name] = self._unread[name] = allocator(reference, layout)
+            return layout
 
-            decode(encoded, prepare)
-        self.read(tensors)
-        return [decode(encoded, lambda reference: tensors[reference.name]) for encoded, _ in wanted]
+        decode(encoded, place)
+
+    def value(self, encoded: Any) -> Any:
+        """Its tensors are kept as they were when they were saved, unless `allocate` has placed them."""
+        self.allocate(encoded, self._as_it_was)
+        self.read(self._unread)
+        self._unread.clear()
+        return decode(encoded, lambda reference: self._allocated[reference.name])
+
+    def _as_it_was(self, reference: TensorReference, layout: torch.Tensor) -> torch.Tensor:
+        if reference.paged and layout.numel():
+            return new_paged(self._pager, layout, self._pager.device)
+        return torch.empty_like(layout, device=CPU if reference.on_host else self._pager.device)
 
     def _read_whole(self, targets: Mapping[str, torch.Tensor], observe: Observer | None = None) -> None:
-        by_file: dict[TensorFile, dict[str, Entry]] = defaultdict(dict)
-        for name, target in targets.items():
-            file = self._files[name]
-            by_file[file][name] = Entry(target, file.entries[name].offset)
+        by_file: dict[File, dict[str, Entry]] = {}
+        for name in sorted(targets, key=lambda name: self._entries[name].offset):
+            by_file.setdefault(self._files[name], {})[name] = Entry(targets[name], self._entries[name].offset)
         for file, entries in by_file.items():
-            file.read(entries, self.checksums, observe)
+            self._check(self._stream.read(file, entries, observe), self.checksums)
+
+    def _check(self, found: Mapping[str, str], expected: Mapping[str, str]) -> None:
+        for name, checksum in found.items():
+            if checksum != expected[name]:
+                raise damaged(Path(self._files[name].path), f"tensor {name!r} does not match its checksum")
 
     def _read_share(self, name: str, target: torch.Tensor, values: torch.Tensor) -> None:
         assert isinstance(target, PagedTensor)
-        file, rank = self._files[name], self._coordinator.rank
+        rank = self._coordinator.rank
         share = self._coordinator.shares(target.numel())[rank]
         if not target.is_contiguous():  # a share goes by memory order, and the file by rows
             whole = new_paged(pager_of(target), meta_like(target), CPU)
@@ -111,5 +139,5 @@ class Reader:
             return
         checksum = self.share_checksums[name][rank]
         if target.requires_grad or not self.is_unchanged_original(values, checksum):
-            offset = file.entries[name].offset + share.start * target.itemsize
-            file.read({name: Entry(values, offset)}, {name: checksum})
+            entry = Entry(values, self._entries[name].offset + share.start * target.itemsize)
+            self._check(self._stream.read(self._files[name], {name: entry}), {name: checksum})

@@ -41,12 +41,32 @@ def save(
     exclude_frozen: bool = False,
 ) -> None:
     content: dict[str, Any] = {}
-    tensors: dict[str, _Tensors] = {}
+    encoders = {"model": Encoder(), "extra": Encoder()} | (
+        {} if optimizer is None else {"optimizer": Encoder()}
+    )
+    tensors = {part: encoder.tensors for part, encoder in encoders.items()}
 
     def describe() -> tuple[str, dict[str, Any]]:
-        encoders = _encode(pager, unwrapped(model), optimizer, extra, content, exclude_frozen)
-        tensors.update({part: encoder.tensors for part, encoder in encoders.items()})
-        return _digest(tensors), {"extra": content["extra"], "rng": content["rng"]}
+        """Fill `content` for the manifest, and `tensors`. Returns what the other ranks need to know."""
+        module = unwrapped(model)
+        pager.passes.check_whole()
+        half_loaded.check_whole(module, innermost(optimizer) if isinstance(optimizer, Optimizer) else None)
+        with contextlib.suppress(StorageError):  # a save is the way off a drive that can no longer be written
+            pager.finish_pending()
+        pager.settle()
+        own = {
+            "extra": encoders["extra"].encode(extra, "extra", "extra"),
+            "rng": encoders["extra"].encode(generators.capture(pager.device), "The generators' state", "rng"),
+        }
+        content.update(
+            device=pager.device.type,
+            **encode_model(module, encoders["model"], exclude_frozen),
+            optimizer=None
+            if optimizer is None
+            else encode_optimizer(optimizer, module, encoders["optimizer"]),
+            **own,
+        )
+        return _digest(tensors), own
 
     (digest, _), *others = coordinator.run_on_all("save a checkpoint", describe)
     if any(theirs != digest for theirs, _ in others):
@@ -70,33 +90,6 @@ def save(
         pager.settle()
 
 
-def _encode(
-    pager: Pager,
-    model: nn.Module,
-    optimizer: Optimizer | None,
-    extra: Any,
-    content: dict[str, Any],
-    exclude_frozen: bool,
-) -> dict[str, Encoder]:
-    """Fill `content` for the manifest, and return the encoders, which hold the tensors."""
-    pager.passes.check_whole()
-    half_loaded.check_whole(model, innermost(optimizer) if isinstance(optimizer, Optimizer) else None)
-    with contextlib.suppress(StorageError):  # a save is the way off a drive that can no longer be written
-        pager.finish_pending()
-    pager.settle()
-    encoders = {"model": Encoder(), "extra": Encoder()}
-    content.update(
-        device=pager.device.type,
-        **encode_model(model, encoders["model"], exclude_frozen),
-        optimizer=None,
-        extra=encoders["extra"].encode(extra, "extra", "extra"),
-        rng=encoders["extra"].encode(generators.capture(pager.device), "The generators' state", "rng"),
-    )
-    if optimizer is not None:
-        content["optimizer"] = encode_optimizer(optimizer, model, encoders.setdefault("optimizer", Encoder()))
-    return encoders
-
-
 def _digest(tensors: dict[str, _Tensors]) -> str:
     """Of all that decides which rank writes what."""
     described = {
@@ -109,15 +102,12 @@ def _digest(tensors: dict[str, _Tensors]) -> str:
 
 def _own_lot(coordinator: Coordinator, tensors: dict[str, _Tensors]) -> dict[str, _Tensors]:
     """Each partitioned tensor is written whole by some rank. Of what every rank has, rank 0's is saved."""
-    lot = {"extra": tensors["extra"]}
-    for part, named in tensors.items():
-        if part != "extra":
-            sizes = {name: tensor.nbytes for name, tensor in named.items() if is_partitioned(tensor)}
-            ranks = coordinator.assign(sizes, sum(t.nbytes for name, t in named.items() if name not in sizes))
-            lot[part] = {
-                name: tensor for name, tensor in named.items() if ranks.get(name, 0) == coordinator.rank
-            }
-    return {part: lot[part] for part in tensors}
+    lot = dict(tensors)
+    for part in lot.keys() - {"extra"}:
+        sizes = {name: tensor.nbytes for name, tensor in lot[part].items() if is_partitioned(tensor)}
+        ranks = coordinator.assign(sizes, sum(t.nbytes for name, t in lot[part].items() if name not in sizes))
+        lot[part] = {name: t for name, t in lot[part].items() if ranks.get(name, 0) == coordinator.rank}
+    return lot
 
 
 def _write(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import xxhash
 
 from accelerators import Accelerator
 from aio_kernels import ALIGNMENT, File, Request
+from offload_core._checkpoint.coordinator import is_partitioned
 from offload_core._checkpoint.header import Entry
-from offload_core._checkpoint.unfinished import read_up_to_date
 from offload_core._paging.settings import Settings
 from offload_core._sizes import KIB, MIB, round_up
+from offload_core._tensor.deferred import Deferred
 from offload_core._tensor.layout import first_byte
-from offload_core._tensor.paged import PagedTensor, block_of, is_whole_block
+from offload_core._tensor.paged import PagedTensor, block_of, handle_of, is_whole_block
 
 _BUFFERS = 3
 _BATCHES_PER_BUDGET = 32
@@ -84,10 +86,11 @@ class Stream:
         return {name: state.hexdigest() for name, state in hashes.items()}
 
     def read(
-        self, file: File, file_bytes: int, entries: Mapping[str, Entry], observe: Observer | None = None
+        self, file: File, entries: Mapping[str, Entry], observe: Observer | None = None
     ) -> dict[str, str]:
         """Fill the entries' tensors. The bytes for a meta tensor are only hashed."""
         hashes = {name: xxhash.xxh3_64() for name in entries}
+        file_bytes = os.fstat(file.fileno()).st_size
         arriving: deque[tuple[list[_Piece], torch.Tensor, int]] = deque()
 
         def take_oldest() -> None:
@@ -166,11 +169,26 @@ def _gather(piece: _Piece, memory: torch.Tensor) -> None:
         and tensor.is_contiguous()
         and not (tensor.is_conj() or tensor.is_neg())
     ):
-        # Around the cache: nothing is evicted, so this works even when the swap space cannot be written.
-        read_up_to_date(tensor, first_byte(tensor) + piece.start, memory)
+        _read_around_the_cache(tensor, first_byte(tensor) + piece.start, memory)
         return
     for part, staged in _matching_parts(piece, memory):
         staged.copy_(part)
+
+
+def _read_around_the_cache(tensor: PagedTensor, start: int, memory: torch.Tensor) -> None:
+    """Nothing is evicted, so that a run can be saved from a swap drive that takes no more writes.
+
+    An update that was put off then has nowhere to leave its results. It runs here on copies, and stays pending.
+    """
+    handle, is_local = handle_of(tensor), not is_partitioned(tensor)
+    with handle.pager.guard.lock if is_local else contextlib.nullcontext():  # serving other ranks takes it
+        work = handle.pending
+        if is_local and isinstance(work, Deferred) and work.can_preview(handle):
+            handle.pager.read(handle.block, [(start, memory)])
+            work.preview(handle, start, memory)
+        else:
+            handle.bring_up_to_date()
+            handle.pager.read(handle.block, [(start, memory)])
 
 
 def _scatter(piece: _Piece, memory: torch.Tensor) -> None:

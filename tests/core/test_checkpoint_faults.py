@@ -16,7 +16,7 @@ from torch import nn
 
 import offload_core
 from offload_core import CheckpointError
-from offload_core._checkpoint import load, manifest, stream
+from offload_core._checkpoint import manifest, reader, stream
 from tests.aio.faults import Faults, inject
 from tests.core.support import (
     advance,
@@ -376,14 +376,7 @@ def test_a_run_is_saved_from_a_swap_drive_that_takes_no_more_writes(any_engine, 
 
 
 def test_a_load_that_a_save_overtakes_gets_the_new_checkpoint(run, monkeypatch):
-    real = load.TensorFile
-
-    def overtaken(*args):
-        monkeypatch.setattr(load, "TensorFile", real)
-        run.save()
-        return real(*args)
-
-    monkeypatch.setattr(load, "TensorFile", overtaken)
+    sabotage(monkeypatch, reader.Reader, "open", 1, run.save)
     assert run.load() == "new"
 
 
