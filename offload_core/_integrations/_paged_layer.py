@@ -37,7 +37,7 @@ class _Paging:
     def __init__(self, pager: Pager, stable_key: Hashable, grows: bool) -> None:
         self.pager, self.grows = pager, grows
         self.buffers: dict[str, TokenBuffer] = {}
-        self._lineage = stable_key
+        self._stable_key = stable_key
 
     def load(self, layer: Any, name: str) -> TokenBuffer | None:
         """Make the attribute plain. Returns the buffer that has the same tokens, if that may be changed."""
@@ -55,7 +55,7 @@ class _Paging:
         return buffer
 
     def store(self, layer: Any, name: str) -> None:
-        states, stable_key = getattr(layer, name), (self._lineage, name)
+        states, stable_key = getattr(layer, name), (self._stable_key, name)
         if states is None or not is_ordinary(states):
             return
         if states.dim() != 4 or not states.numel() or states.device != self.pager.device:

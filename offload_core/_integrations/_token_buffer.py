@@ -117,10 +117,8 @@ class TokenBuffer:
         """A plain copy."""
         with self._handle.pager.guard.lock:
             self._handle.pager.check_usable()
-            first = self._unwritten.first
-            return self._unwritten.read(self._handle)[tokens.start - first : tokens.stop - first].movedim(
-                0, 2
-            )
+            first, held = self._unwritten.first, self._unwritten.read(self._handle)
+            return held[tokens.start - first : tokens.stop - first].movedim(0, 2)
 
     def keep(self, tokens: range) -> None:
         state = self._unwritten

@@ -43,9 +43,9 @@ def page_kv_caches(pager: Pager, module: nn.Module) -> None:
     for stack, first_block in _stacks(module, base, is_in_model=False):
         budget = _budgets.setdefault(pager, _Budget(pager))
         if _hooked.get(first_block) is not budget:
-            _hooked[first_block], watched = budget, _Watched()
-            first_block.register_forward_pre_hook(_Watch(budget, watched), with_kwargs=True)
-            stack.register_forward_hook(_Unwatch(watched), always_call=True)
+            _hooked[first_block], unwatch = budget, _Unwatch()
+            first_block.register_forward_pre_hook(_Watch(budget, unwatch), with_kwargs=True)
+            stack.register_forward_hook(unwatch, always_call=True)
 
 
 def _stacks(module: nn.Module, base: type, *, is_in_model: bool) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -140,11 +140,15 @@ def _update(
     return result
 
 
-class _Watched(threading.local):
-    caches: tuple[weakref.ref[Any], ...] = ()
+class _Unwatch(ModuleHook, threading.local):
+    caches: tuple[weakref.ref[Any], ...] = ()  # those whose `update` this thread has wrapped
+
+    def __call__(self, *_: object) -> None:
+        if self.caches:
+            self._unwrap()
 
     @untraced
-    def clear(self) -> None:
+    def _unwrap(self) -> None:
         caches, self.caches = self.caches, ()
         for reference in caches:
             if (cache := reference()) is not None:
@@ -152,14 +156,13 @@ class _Watched(threading.local):
 
 
 class _Watch(ModuleHook):
-    def __init__(self, budget: _Budget, watched: _Watched) -> None:
-        self._budget, self._watched = budget, watched
+    def __init__(self, budget: _Budget, unwatch: _Unwatch) -> None:
+        self._budget, self._unwatch = budget, unwatch
         self._library = sys.modules["transformers.cache_utils"]
 
     @untraced
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._watched.caches:  # Ctrl-C skips the hook that ends a pass
-            self._watched.clear()
+        self._unwatch()  # Ctrl-C skips the hook that ends a pass
         if not self._budget.covers_this_pass():
             return
         cache, input_numel = None, 0
@@ -188,17 +191,8 @@ class _Watch(ModuleHook):
             return
         self._budget.growth[cache] = 0
         if {cache.layer_class_to_replicate, *map(type, cache.layers)}.intersection(_pageable_classes()):
-            self._watched.caches += (weakref.ref(cache),)
+            self._unwatch.caches += (weakref.ref(cache),)
             cache.update = functools.partial(_update, self._budget, cache, input_numel, grows)
-
-
-class _Unwatch(ModuleHook):
-    def __init__(self, watched: _Watched) -> None:
-        self._watched = watched
-
-    def __call__(self, *_: object) -> None:
-        if self._watched.caches:
-            self._watched.clear()
 
 
 @functools.cache
@@ -215,6 +209,7 @@ def _pageable_classes() -> tuple[type, ...]:
     return tuple(classes) if is_understood else ()
 
 
+@functools.cache  # so that it warns once
 def _report_version(*, is_asked_for: bool) -> None:
     """A program that did not ask for paging may well fit."""
     message = (
@@ -223,9 +218,4 @@ def _report_version(*, is_asked_for: bool) -> None:
     )
     if is_asked_for:
         raise UnsupportedError(f"{message} To go on with the cache in memory, leave out activation_memory.")
-    _warn_once(message)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
     logger.warning(message)
