@@ -43,9 +43,8 @@ def _read_into_pages(read: Function, /, *args: Any, **kwargs: Any) -> Any:
         _refuse_shards_outside_the_folder(config)
         # Moving them to the device would copy them, where they can stay in their files.
         device = request.pager.device if config.device_map == {"": request.pager.device} else CPU
-        given["state_dict"] = {}
-        for file in given["checkpoint_files"]:
-            given["state_dict"] |= open_weights(request.pager, Path(file), device)
+        shards = (open_weights(request.pager, Path(file), device) for file in given["checkpoint_files"])
+        given["state_dict"] = {name: tensor for shard in shards for name, tensor in shard.items()}
     return read(*call.args, **call.kwargs)
 
 

@@ -34,11 +34,15 @@ from tests.core.support import (
     mlp,
     noisy_loss,
     paged,
+    peak_memory,
     plain,
-    run_script,
+    regression_loss,
+    reset_peak_memory,
+    sample_and_whole,
     train,
 )
 from tests.fixtures import make_checkpoint
+from tests.ranks.launch import launch, slow
 
 OPTIMIZERS = {
     "ours": offload_core.AdamW,
@@ -51,8 +55,15 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("ours", torch.float32),
+        *((kind, torch.bfloat16) for kind in OPTIMIZERS),
+        *(slow(kind, torch.float32) for kind in OPTIMIZERS if kind != "ours"),
+    ],
+    ids=str,
+)
 def test_a_resumed_run_is_the_unbroken_one(any_engine, tmp_path, kind, dtype):
     def start(engine):
         model = engine.offload(mlp(layers=2).to(dtype))
@@ -72,6 +83,14 @@ def test_a_resumed_run_is_the_unbroken_one(any_engine, tmp_path, kind, dtype):
         assert_same(advance(run[0], run[1], 2, run[2]), expected)
 
 
+def resume_and_advance(rank, backend):
+    with rank.engine("2MiB", backend) as engine:
+        model = engine.offload(mlp())
+        optimizer = offload_core.AdamW(model.parameters())
+        engine.load_checkpoint(rank.folder / "c", model, optimizer)
+        return advance(model, optimizer, 2)
+
+
 @pytest.mark.parametrize(("first", "second"), [("cpu", "sim"), ("sim", "cpu")])
 def test_resuming_in_a_new_process_on_another_backend(cpu_engine, tmp_path, first, second):
     engine = cpu_engine(accelerator=first, device_memory="1MiB", min_paged_bytes="4KiB")
@@ -79,17 +98,8 @@ def test_resuming_in_a_new_process_on_another_backend(cpu_engine, tmp_path, firs
     optimizer = offload_core.AdamW(model.parameters())
     advance(model, optimizer, 2)
     engine.save_checkpoint(tmp_path / "c", model, optimizer)
-    script = """
-        folder, backend = sys.argv[1:]
-        engine = offload_core.Engine(folder, "2MiB", "2MiB", "4KiB", backend)
-        model = engine.offload(mlp())
-        optimizer = offload_core.AdamW(model.parameters())
-        engine.load_checkpoint(folder + "/c", model, optimizer)
-        torch.save(advance(model, optimizer, 2), folder + "/result")
-        print(0)
-    """
-    run_script(script, tmp_path, second)
-    assert_same(torch.load(tmp_path / "result"), advance(model, optimizer, 2))
+    (resumed,) = launch(1, tmp_path, resume_and_advance, backend=second)
+    assert_same(resumed, advance(model, optimizer, 2))
 
 
 def test_state_goes_by_name_and_stays_paged_and_exact(cpu_engine, tmp_path):
@@ -271,24 +281,26 @@ def test_a_step_begun_in_backward_is_not_saved_and_a_load_ends_it(cpu_engine, tm
     assert_same(advance(model, optimizer, 2), expected)
 
 
-def test_saving_and_loading_stay_inside_the_budget(tmp_path):
-    script = """
-        def start():
-            with engine.init():
-                model = mlp(layers=1, width=4096)
-            return model, offload_core.AdamW(model.parameters())
-        engine = offload_core.Engine(sys.argv[1], "16MiB", accelerator="cpu")
+def save_and_load(rank):
+    def start():
+        with engine.init():
+            model = mlp(layers=1, width=4096)
+        return model, offload_core.AdamW(model.parameters())
+
+    with rank.engine("16MiB", min_paged_bytes="64KiB") as engine:
         first, second = start(), start()
         regression_loss(first[0], 0, 4096).backward()
         first[1].step()
         engine.release()
-        before, read, written = reset_peak_memory(), engine.stats().bytes_read, engine.stats().bytes_written
-        engine.save_checkpoint(sys.argv[1], *first)
-        engine.load_checkpoint(sys.argv[1], *second)
-        stats = engine.stats()
-        print(json.dumps([peak_memory() - before, stats.bytes_read - read, stats.bytes_written - written]))
-    """
-    growth, read, written = run_script(script, tmp_path)
+        resting, before = reset_peak_memory(), engine.stats()
+        engine.save_checkpoint(rank.folder, *first)
+        engine.load_checkpoint(rank.folder, *second)
+        traffic = (engine.stats()[name] - before[name] for name in ("bytes_read", "bytes_written"))
+        return peak_memory() - resting, *traffic
+
+
+def test_saving_and_loading_stay_inside_the_budget(tmp_path):
+    ((growth, read, written),) = launch(1, tmp_path, save_and_load)
     assert growth < 32 * MIB and read < 194 * MIB and written < 194 * MIB  # the state is 192 MiB
 
 
@@ -307,11 +319,15 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
-@given(VALUES)
-def test_plain_values_survive_strict_json(value):
-    text = json.dumps(Encoder().encode(value, "extra", "extra"), allow_nan=False)
-    assert repr(decode(json.loads(text), None)) == repr(value)
+@sample_and_whole("examples", 30, 300)
+def test_plain_values_survive_strict_json(examples):
+    @settings(derandomize=True, deadline=None, max_examples=examples)
+    @given(VALUES)
+    def check(value):
+        text = json.dumps(Encoder().encode(value, "extra", "extra"), allow_nan=False)
+        assert repr(decode(json.loads(text), None)) == repr(value)
+
+    check()
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)

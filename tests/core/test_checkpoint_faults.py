@@ -256,14 +256,15 @@ def test_short_and_late_transfers_change_nothing(run):
     assert_same(run.state(), run.current)
 
 
-@pytest.mark.parametrize(
-    "error", [OSError(errno.EIO, "injected"), KeyboardInterrupt()], ids=["EIO", "Ctrl-C"]
-)
-def test_any_call_on_the_folder_may_fail(run, monkeypatch, error):
+EIO, CTRL_C = OSError(errno.EIO, "injected"), KeyboardInterrupt()
+
+
+@sample_and_whole("errors", (EIO, CTRL_C), (CTRL_C, EIO))
+def test_any_call_on_the_folder_may_fail(run, monkeypatch, errors):
     def failing(function):
         def call(*args, **kwargs):
             if next(calls) == doomed:
-                raise error
+                raise errors[doomed % 2]
             return function(*args, **kwargs)
 
         return call
@@ -445,7 +446,7 @@ FORKING = """
 """
 
 
-@sample_and_whole("kills", 25, 100)
+@sample_and_whole("kills", 10, 100)
 def test_kills_while_saving(tmp_path, kills):
     script = """
     def train_and_save():
@@ -456,7 +457,9 @@ def test_kills_while_saving(tmp_path, kills):
             engine.save_checkpoint(folder, *run, done + 1)
 
     chance, left_files, window, before = random.Random(0), 0, 2 * save_seconds, 0
-    for _ in range(STEPS):
+    for kill in range(100):
+        if kill >= STEPS and before:  # a sample goes on until some save has committed
+            break
         reading, writing = os.pipe()
         child = fork(train_and_save)
         os.close(writing)

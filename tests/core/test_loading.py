@@ -44,6 +44,10 @@ def assert_loads_alike(engine, folder, model_class=AutoModelForCausalLM, **optio
     return reference.to(engine.device), model
 
 
+def sampled(is_in_sample, *values):
+    return pytest.param(*values, marks=() if is_in_sample else pytest.mark.slow)
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -59,8 +63,14 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("dtype", ["auto", torch.bfloat16])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *(sampled(family != "llama", family, "auto") for family in FAMILIES),
+        *(sampled(family == "llama", family, torch.bfloat16) for family in FAMILIES),
+    ],
+    ids=str,
+)
 def test_sharded_tied_renamed_merged_and_converted(any_engine, tmp_path, family, dtype):
     build(family).save_pretrained(tmp_path / "model", max_shard_size="150KB")
     engine = any_engine("384KiB", min_paged_bytes="4KiB")
@@ -113,7 +123,9 @@ DECODERS = {
 }
 
 
-@pytest.mark.parametrize("kind", [*MULTIMODAL, *DECODERS])
+@pytest.mark.parametrize(
+    "kind", [sampled(kind in ("qwen3_5", "llama4", "qwen3_moe"), kind) for kind in MULTIMODAL | DECODERS]
+)
 def test_other_architectures_and_the_text_model_of_a_multimodal_one(engine, tmp_path, kind):
     whole = transformers.AutoModelForImageTextToText if kind in MULTIMODAL else AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy((MULTIMODAL | DECODERS)[kind]))

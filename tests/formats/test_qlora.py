@@ -8,7 +8,7 @@ from offload_core._tensor.weights import named_weights
 from tests.core.support import adamw, assert_same, is_paged, plain
 from tests.formats import checkpoints
 from tests.formats.checkpoints import language_loss, large_weights, load_plain, with_lora
-from tests.ranks.launch import launch
+from tests.ranks.launch import launch, slow
 
 peft = pytest.importorskip("peft")
 
@@ -24,7 +24,7 @@ def adapter_after_training(model, optimizer=torch.optim.AdamW, steps=2, loss_of=
     return plain({"losses": losses, "weights": trained, "gradients": [w.grad for w in trained.values()]})
 
 
-@pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao"])
+@pytest.mark.parametrize("name", ["nf4-nested", slow("int8"), slow("torchao")])
 def test_peft_prepares_trains_and_merges(any_engine, saved, name):
     engine = any_engine("256KiB", min_paged_bytes=1024)
     outcomes = []
@@ -71,9 +71,7 @@ def on_a_rank(rank, source):
         return gradients
 
 
-@pytest.mark.parametrize(
-    "name", ["nf4-nested", *(pytest.param(name, marks=pytest.mark.slow) for name in ("int8", "torchao"))]
-)
+@pytest.mark.parametrize("name", ["nf4-nested", slow("int8"), slow("torchao")])
 def test_two_ranks_average_the_adapters_gradients(saved, name, tmp_path):
     model = with_lora(load_plain(saved(name), dtype=torch.float32))
     for tokens in checkpoints.TOKENS.split(1):

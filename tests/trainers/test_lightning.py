@@ -9,7 +9,7 @@ from torch import nn
 import offload_core
 from offload_core.lightning import OffloadStrategy
 from tests.core.support import assert_same, is_paged, mlp, plain
-from tests.ranks.launch import launch
+from tests.ranks.launch import launch, slow
 from tests.trainers.support import as_under_torchrun
 
 INPUTS = torch.randn(16, 160, generator=torch.Generator().manual_seed(0))
@@ -148,7 +148,7 @@ def run_fabric(strategy, folder, ranks=1, precision="32-true"):
     return result
 
 
-@pytest.mark.parametrize(("accelerator", "precision"), [("cpu", "bf16-mixed"), ("sim", "32-true")])
+@pytest.mark.parametrize(("accelerator", "precision"), [slow("cpu", "bf16-mixed"), ("sim", "32-true")])
 def test_fabric(tmp_path, accelerator, precision):
     expected = run_fabric("auto", tmp_path, precision=precision)
     assert_same(run_fabric(strategy_for(tmp_path, accelerator), tmp_path, precision=precision), expected)

@@ -75,8 +75,8 @@ def train_and_resume(rank, accelerator, pretrained, **options):
 @pytest.mark.parametrize(
     ("ranks", "accelerator", "options"),
     [
-        (3, "cpu", {}),
         (2, "sim", {"activation_checkpointing": True}),
+        pytest.param(3, "cpu", {}, marks=pytest.mark.slow),
         pytest.param(2, "cpu", {}, marks=pytest.mark.slow),
         pytest.param(3, "sim", {"lora": True}, marks=pytest.mark.slow),
     ],
