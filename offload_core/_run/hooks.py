@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
-from offload_core._integrations.deepspeed import as_deepspeed
+from offload_core._integrations._patching import Function, Hooks, ModulePatch, hooks_into
+from offload_core._run import deepspeed
 from offload_core._run.job import Job
 from offload_core._run.report import Report
 
@@ -21,93 +21,63 @@ if TYPE_CHECKING:
 # Never closed: exit handlers and threads use models after the main module has ended.
 _hooks = contextlib.ExitStack()
 _placements: dict[int, "Placement"] = {}  # by process, since a forked one cannot use its parent's engines
-_reports: list[Report] = []
+reports: list[Report] = []  # one under `offload run`, and otherwise none
 
 
 def install() -> None:
     if (job := Job.inherited()) is None:
         return
-    _reports.append(Report(job))
-    atexit.register(_reports[0].at_exit)  # the first to be registered runs last
-    _hooks.enter_context(ModulePatch("torch", _torch_hooks))
-    _hooks.enter_context(ModulePatch("peft.tuners.tuners_utils", _peft_hooks))
+    reports.append(Report(job))
+    atexit.register(reports[0].at_exit)  # the first to be registered runs last
+    sys.meta_path.insert(0, deepspeed.Finder())
     for library, name in ("transformers", "modeling_utils"), ("diffusers", "models.modeling_utils"):
         _hooks.enter_context(ModulePatch(f"{library}.{name}", functools.partial(_loading_hooks, library)))
-    _hooks.enter_context(
-        as_deepspeed(lambda **k: _placement().shared_engine(**k), lambda *a: _placement().count(*a))
-    )
+    for name, hooks in (_HOOKS | deepspeed.HOOKS).items():
+        _hooks.enter_context(hooks_into(name, hooks))
 
 
-def _placement() -> "Placement":
+def placement() -> "Placement":
     from offload_core._run.placement import Placement
 
-    return _placements.get(pid := os.getpid()) or _placements.setdefault(pid, Placement(_reports[0]))
+    return _placements.get(pid := os.getpid()) or _placements.setdefault(pid, Placement(reports[0]))
 
 
-def _through(method: str, *first: object) -> Function:
-    """Wraps a function so that a method of `Placement` is called with it, and then with its arguments."""
-
-    def wrap(function: Function) -> Function:
-        @functools.wraps(function)
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            return getattr(_placement(), method)(function, *first, *args, **kwargs)
-
-        return hook
-
-    return wrap
+def _method(name: str, *first: object) -> Function:
+    return lambda *args, **kwargs: getattr(placement(), name)(*first, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _torch_hooks(torch: ModuleType) -> Iterator[None]:
-    with (
-        wrapped(torch.nn.Module, "to", _through("move")),
-        wrapped(torch.nn.Module, "cpu", _through("move_to_type", "cpu")),
-        wrapped(torch.nn.Module, "cuda", _through("move_to_type", "cuda")),
-        wrapped(torch.nn.Module, "xpu", _through("move_to_type", "xpu")),
-        wrapped(torch.nn.parallel.DistributedDataParallel, "__init__", _through("replicate")),
-        wrapped(torch.optim.Adam, "step", _streamed),
-        wrapped(torch.distributed, "all_reduce", _through_a_copy),
-        wrapped(torch.distributed, "broadcast", _through_a_copy),
-    ):
-        yield
-
-
-def _through_a_copy(collective: Function) -> Function:
+def _through_a_copy(collective: Function, /, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """For a program that averages its gradients by hand."""
-
-    @functools.wraps(collective)
-    def hook(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        paged = sys.modules.get("offload_core._tensor.paged")
-        if paged is None or not isinstance(tensor, paged.PagedTensor):
-            return collective(tensor, *args, **kwargs)
-        if (work := collective(plain := paged.plain_copy(tensor), *args, **kwargs)) is not None:
-            work.wait()
-        tensor.data.copy_(plain)
-        return work
-
-    return hook
+    paged = sys.modules.get("offload_core._tensor.paged")
+    if paged is None or not isinstance(tensor, paged.PagedTensor):
+        return collective(tensor, *args, **kwargs)
+    if (work := collective(plain := paged.plain_copy(tensor), *args, **kwargs)) is not None:
+        work.wait()
+    tensor.data.copy_(plain)
+    return work
 
 
-def _streamed(step: Function) -> Function:
-    @functools.wraps(step)
-    def hook(optimizer: Any, closure: Any = None) -> Any:
-        if "offload_core._engine" not in sys.modules:
-            return step(optimizer, closure)
-        from offload_core._optim.torch_adam import streamed_step
+def _streamed(step: Function, optimizer: Any, closure: Any = None) -> Any:
+    if "offload_core._engine" not in sys.modules:
+        return step(optimizer, closure)
+    from offload_core._optim.torch_adam import streamed_step
 
-        return streamed_step(step, optimizer, closure)
-
-    return hook
-
-
-def _peft_hooks(tuners: ModuleType) -> contextlib.AbstractContextManager[None]:
-    return wrapped(tuners.BaseTuner, "inject_adapter", _through("adapt"))
+    return streamed_step(step, optimizer, closure)
 
 
 @contextlib.contextmanager
 def _loading_hooks(library: str, _: ModuleType) -> Iterator[None]:
     from offload_core._integrations import _loads
 
-    _loads.otherwise = lambda *args: _placement().load(*args)
+    _loads.otherwise = _method("load")
     with importlib.import_module(f"offload_core._integrations.{library}").patch:
         yield
+
+
+_HOOKS: dict[str, Hooks] = {
+    "torch.nn": {f"Module.{name}": _method("move", name) for name in ("to", "cpu", "cuda", "xpu")},
+    "torch.nn.parallel": {"DistributedDataParallel.__init__": _method("replicate")},
+    "torch.optim": {"Adam.step": _streamed},
+    "torch": {"distributed.all_reduce": _through_a_copy, "distributed.broadcast": _through_a_copy},
+    "peft.tuners.tuners_utils": {"BaseTuner.inject_adapter": _method("adapt")},
+}

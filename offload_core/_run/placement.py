@@ -26,10 +26,10 @@ from offload_core._folders import swap_folders
 from offload_core._integrations import ddp
 from offload_core._integrations._loads import PlacedElsewhere, Request, requesting
 from offload_core._integrations._patching import Function
-from offload_core._integrations.deepspeed import engine_options, zero3_config
 from offload_core._loading import QuantizedError, has_native_kernels
 from offload_core._ranks import is_data_parallel
 from offload_core._ranks.process_group import has_other_ranks, select_device
+from offload_core._run.deepspeed import config_options, zero3_config
 from offload_core._run.report import Report
 from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._sizes import format_size
@@ -55,10 +55,10 @@ def _paused() -> Iterator[None]:
 
 
 class Placement:
-    """A method that stands in for a library's function is given that first."""
+    """A method that stands in for a library's function is given that, and then its arguments."""
 
     def __init__(self, report: Report) -> None:
-        self._report = report
+        self._report, self.given = report, report.job.options
         self._lock = threading.RLock()
         # By device, whether the ranks share it, and options, which a DeepSpeed config may change.
         self._engines: dict[tuple[torch.device, bool, str], Engine] = {}
@@ -68,9 +68,8 @@ class Placement:
     def load(self, from_pretrained: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = _device_of_map(kwargs.get("device_map")) if self._is_active() else None
         if device is not None and self._serves(device) and not any(map(kwargs.get, _OWN_PLACEMENTS)):
-            is_zero3 = (
-                hasattr(args[0], "config_class") and zero3_config() is not None
-            )  # transformers' own rule
+            # transformers' own rule.
+            is_zero3 = hasattr(args[0], "config_class") and zero3_config() is not None
             engine = self.shared_engine() if is_zero3 else self._engine(device)
             is_unplaced = kwargs.get("device_map") is None and not is_zero3
             request = Request(engine._pager, True, get_accelerator().device, is_unplaced)
@@ -78,23 +77,19 @@ class Placement:
                 with contextlib.suppress(QuantizedError), _paused():
                     with engine.init(), requesting(request):
                         loaded = from_pretrained(*args, **{**kwargs, "device_map": None})
-                    self.count(loaded[0] if isinstance(loaded, tuple) else loaded, engine)
+                    self.count(loaded[0] if isinstance(loaded, tuple) else loaded)
                     return loaded
             except PlacedElsewhere as choice:
                 return self.load(from_pretrained, args, {**kwargs, "device_map": choice.args[0]})
         with _paused():
             return from_pretrained(*args, **kwargs)
 
-    def move(self, to: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._page(module, _torch_private.device_in(*args, **kwargs))
-        return to(module, *args, **kwargs)
-
-    def move_to_type(self, to: Function, kind: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        place: Any = next(iter([*args, *kwargs.values()]), None)
-        self._page(
-            module,
-            torch.device(place) if isinstance(place, str | torch.device) else torch.device(kind, place),
-        )
+    def move(self, name: str, to: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """For `to`, and for the shorthands that are named after a type of device."""
+        if (device := _target_of(name, args, kwargs)) is not None and self._can_page(module):
+            is_for_compute = device.type == get_accelerator().device.type
+            if is_for_compute and self._serves(device):
+                self._offload(module, self._engine(device))
         return to(module, *args, **kwargs)
 
     def adapt(
@@ -123,11 +118,9 @@ class Placement:
     def shared_engine(self, *, for_now: bool = False) -> Engine:
         return self._engine(get_accelerator().device, is_shared=has_other_ranks() and not for_now)
 
-    def _page(self, module: nn.Module, device: torch.device | None) -> None:
-        if device is None or not self._can_page(module):
-            return
-        if device.type == get_accelerator().device.type and self._serves(device):
-            self._offload(module, self._engine(device))
+    def options(self) -> dict[str, Any]:
+        """The arguments of the engines: those of the command line, and for the rest what a config asks for."""
+        return config_options() | self.given
 
     def _is_active(self) -> bool:
         """Inside `engine.init()` the program's own engine decides. A DataLoader's worker has no budget."""
@@ -162,7 +155,7 @@ class Placement:
         with self._lock:
             if device != CPU:
                 select_device(accelerator, device.index)
-            options = engine_options(self._report.job.options)
+            options = self.options()
             if (key := (device, is_shared, repr(options))) not in self._engines:
                 backend = accelerator if device.type == accelerator.device.type else "cpu"
                 self._engines[key] = Engine(**options, accelerator=backend, distributed=is_shared)
@@ -173,9 +166,9 @@ class Placement:
     def _offload(self, module: nn.Module, engine: Engine) -> None:
         with _paused():
             engine.offload(module)
-        self.count(module, engine)
+        self.count(module)
 
-    def count(self, module: nn.Module, engine: Engine) -> None:
+    def count(self, module: nn.Module) -> None:
         report, weights = self._report, [w for w in _weights_of(module) if isinstance(w, PagedTensor)]
         if not weights:
             return
@@ -185,7 +178,7 @@ class Placement:
         report.nbytes += sum(weight.nbytes for weight in new)
         if len(new) == len(weights):
             report.models[type(module).__name__] += 1
-        options = engine_options(report.job.options)
+        options = self.options()
         budget = format_size(options["host_memory"]) + " of " if "host_memory" in options else ""
         folders = ", ".join(map(str, swap_folders(options.get("nvme_path"))))
         devices = "".join({f"{device}, " for device, *_ in list(self._engines) if device != CPU})
@@ -206,6 +199,13 @@ def _can_share(module: nn.Module, call: inspect.BoundArguments) -> bool:
     except UnsupportedError:
         return False
     return True
+
+
+def _target_of(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    if method == "to":
+        return _torch_private.device_in(*args, **kwargs)
+    place: Any = next(iter([*args, *kwargs.values()]), None)
+    return torch.device(place) if isinstance(place, str | torch.device) else torch.device(method, place)
 
 
 def _with_index(device: torch.device) -> torch.device:

@@ -4,7 +4,7 @@ See docs/from-deepspeed.md.
 """
 
 from offload_core._integrations import real_deepspeed as _real_deepspeed
-from offload_core._integrations.deepspeed import VERSION as _VERSION
+from offload_core._run.deepspeed import VERSION as _VERSION
 from offload_core.deepspeed import accelerator, checkpoint, comm, ops, runtime, utils, zero
 from offload_core.deepspeed._auto import resolve_auto
 from offload_core.deepspeed._initialize import add_config_arguments, initialize
@@ -14,7 +14,8 @@ from offload_core.deepspeed.runtime.engine import DeepSpeedEngine
 from offload_core.deepspeed.utils import logger
 
 __version__ = _VERSION
-_real_deepspeed.watch_for_good()
+for _patch in _real_deepspeed.patches:  # for as long as the process lives
+    _patch.__enter__()
 
 __all__ = [
     "DeepSpeedEngine",

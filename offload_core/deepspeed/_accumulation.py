@@ -18,11 +18,13 @@ from offload_core.deepspeed._update import HALF_DTYPES, refuse_lossy_step, weigh
 
 _NEEDS_SCALE = "fp16 needs a scaled loss. Call engine.backward(loss), or engine.scale(loss).backward()."
 
+#: A dict, to keep the newest last.
+_all: "weakref.WeakKeyDictionary[Accumulation, None]" = weakref.WeakKeyDictionary()
+
 
 class Accumulation:
     # Of all engines, because one engine's loss may have come through another's model.
     _managed_passes: ClassVar[int] = 0
-    _all: ClassVar["weakref.WeakSet[Accumulation]"] = weakref.WeakSet()
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None, steps: int, config: Config) -> None:
         self.steps = steps
@@ -38,22 +40,20 @@ class Accumulation:
         self._fp32_sums: dict[torch.Tensor, torch.Tensor] = {}
         self._weights: list[torch.Tensor] = []
         self._hooks: list[RemovableHandle] = []
-        self._optimizer, self._watched_groups = optimizer, 0
+        self.optimizer, self._watched_groups = optimizer, 0
         if optimizer is not None:
             self._hooks.append(
                 optimizer.register_step_pre_hook(functools.partial(_on_step, weakref.ref(self)))
             )
-            if self._needs_loss_scale or config["bf16.enabled"]:  # a Trainer's script drops the engine
-                refuse = functools.partial(
-                    refuse_lossy_step, torch.float16 if self._needs_loss_scale else torch.bfloat16
-                )
+            if config.half_dtype:  # a Trainer's script drops the engine
+                refuse = functools.partial(refuse_lossy_step, config.half_dtype)
                 self._hooks.append(optimizer.register_step_pre_hook(refuse))
             self._watch(model.parameters())
             self._watch_new_groups()
-            for earlier in self._all:  # it may be garbage, and its hooks would still add to our gradients
+            for earlier in _all:  # it may be garbage, and its hooks would still add to our gradients
                 if not set(earlier._weights).isdisjoint(self._weights):
                     earlier.clear()
-            self._all.add(self)
+            _all[self] = None
 
     def note_forward(self) -> None:
         self._has_run_forward = True
@@ -116,15 +116,15 @@ class Accumulation:
 
     def close(self) -> None:
         self.clear()
-        self._optimizer = None
+        self.optimizer = None
         for hook in self._hooks:
             hook.remove()
 
     def _watch_new_groups(self) -> None:
         """A script may call `add_param_group` at any time."""
-        if self._optimizer is not None and len(self._optimizer.param_groups) != self._watched_groups:
-            self._watched_groups = len(self._optimizer.param_groups)
-            self._watch(weights_of(self._optimizer))
+        if self.optimizer is not None and len(self.optimizer.param_groups) != self._watched_groups:
+            self._watched_groups = len(self.optimizer.param_groups)
+            self._watch(weights_of(self.optimizer))
 
     def _watch(self, weights: Iterable[torch.Tensor]) -> None:
         hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self)))
@@ -156,6 +156,14 @@ class Accumulation:
             raise OffloadError(_NEEDS_SCALE)
         self._awaits_update = True
         return gradient / self.steps if self.steps > 1 else None
+
+
+def accumulation_of(param: torch.Tensor) -> Accumulation | None:
+    """That of the newest engine that trains it."""
+    for each in reversed(list(_all)):
+        if each.optimizer is not None and any(weight is param for weight in weights_of(each.optimizer)):
+            return each
+    return None
 
 
 def _on_gradient(owner: "weakref.ref[Accumulation]", gradient: torch.Tensor | None) -> torch.Tensor | None:

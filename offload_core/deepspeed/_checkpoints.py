@@ -43,20 +43,24 @@ def tag_folder(root: Path, tag: str) -> Path:
     return root / tag
 
 
-def write_latest(root: Path, tag: str) -> None:
-    with replacing(root / _LATEST) as file:
-        file.write(tag.encode())
+def write_latest(engine: Engine, root: Path, tag: str) -> None:
+    def write() -> None:
+        with replacing(root / _LATEST) as file:
+            file.write(tag.encode())
+
+    on_first_rank(engine, "note the latest checkpoint", write)
 
 
-def find(root: Path, tag: str | None) -> Path | None:
+def find(directory: Folder, tag: object) -> Path | None:
     """The folder to load, or None if nothing has been saved yet."""
+    root = root_folder(directory)
     if tag is None and (tag := _read_latest(root)) is None:
         _refuse_deepspeeds_format(root, root.parent)
         if (root / manifest.NAME).exists():
             raise CheckpointError(f"{root} is one checkpoint. Pass its parent, and tag={root.name!r}.")
         logger.warning("There is no %r file in %s, so no checkpoint was loaded.", _LATEST, root)
         return None
-    folder = tag_folder(root, tag)
+    folder = tag_folder(root, str(tag))
     _refuse_deepspeeds_format(folder, root)
     return folder
 

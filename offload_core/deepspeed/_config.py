@@ -1,18 +1,17 @@
 """A DeepSpeed config, checked against the table of keys."""
 
 import difflib
-import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 import torch
 
 from offload_core._errors import ConfigError
 from offload_core.deepspeed._config_file import is_comment, read_config_file, shown
-from offload_core.deepspeed._keys import DTYPE_NAMES, OLD_SWITCHES, OTHER_NAMES, ROWS, SECTIONS, Treatment
+from offload_core.deepspeed._keys import HONOURED, KEYS, NO_EFFECT, OLD_NAMES, OLD_SWITCHES, REFUSED, SECTIONS
 from offload_core.deepspeed._values import AUTO, literal, word
 
 logger = logging.getLogger(__name__)
@@ -20,15 +19,11 @@ logger = logging.getLogger(__name__)
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_KNOWN = [each for each in (*ROWS, *sorted(SECTIONS), *OTHER_NAMES) if not each.endswith("*")]
+_KNOWN = sorted(each for each in (*KEYS, *SECTIONS, *OLD_NAMES) if not each.endswith("*"))
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # the others are torch's own
 _STRICT_SECTIONS = ("zero_optimization.", "bf16.", "fp16.")
 _NEAR = 0.75  # of difflib's ratio
 _reported_keys: set[str] = set()
-
-
-class Batch(NamedTuple):
-    micro_size: int
-    accumulation_steps: int
 
 
 class Config:
@@ -44,19 +39,19 @@ class Config:
             raise ConfigError(f"A DeepSpeed config is a dict or the path of a file, not {shown(source)}.")
         self.given: dict[str, Any] = {}
         self._spellings: dict[str, str] = {}
-        self._strays: list[str] = []
+        self._strays: dict[str, str] = {}
         for key, spelling, value in self._entries(self.content, "", ""):
             self._take(key, spelling, value)
-        if os.environ.get("RANK", "0") == "0":
-            self._report_keys_without_effect()
+        without_effect = {key: self._spellings[key] for key in self.given if key in NO_EFFECT}
+        self._report_once(without_effect, "have no effect here")
+        self._report_once(self._strays, "are unknown, and ignored as by DeepSpeed")
 
     def __getitem__(self, key: str) -> Any:
-        row = ROWS[_row_key(key)]
-        value = self.given.get(key, row.default)
+        setting = HONOURED[_row(key)]
         if not self.is_auto(key):
-            return value
-        if row.auto_is_default:
-            return row.default
+            return self.given.get(key, setting.default)
+        if setting.auto_is_default:
+            return setting.default
         raise self._unresolved(key)
 
     def is_auto(self, key: str) -> bool:
@@ -68,7 +63,7 @@ class Config:
     def arguments(self, section: str) -> dict[str, Any]:
         """What the section gives to a constructor."""
         keys = [key for key in self.given if key.startswith(f"{section}.")]
-        values = {key: self[key] for key in keys if ROWS[_row_key(key)].treatment is Treatment.HONOURED}
+        values = {key: self[key] for key in keys if _row(key) in HONOURED}
         return {key.removeprefix(f"{section}."): value for key, value in values.items() if value is not None}
 
     def error(self, key: str, problem: str) -> ConfigError:
@@ -90,9 +85,10 @@ class Config:
         return None if self.is_auto("bf16.enabled") or self.is_auto("fp16.enabled") else self.half_dtype
 
     def dtype(self, key: str) -> torch.dtype | None:
-        return getattr(torch, DTYPE_NAMES[self[key]]) if self[key] else None
+        return getattr(torch, _DTYPE_NAMES.get(name, name)) if (name := self[key]) else None
 
-    def batch(self, world_size: int, *, is_training: bool) -> Batch:
+    def batch(self, world_size: int, *, is_training: bool) -> tuple[int, int]:
+        """The size of a micro-batch, and the number of accumulation steps."""
         total_key, micro_key, steps_key = _BATCH_KEYS
         total, micro, steps = (None if self.is_auto(key) else self[key] for key in _BATCH_KEYS)
         if is_training and steps is None and not (total and micro):
@@ -107,7 +103,7 @@ class Config:
                 f"is {total}, but must be {micro_key} ({micro or 1}) times {steps_key} ({steps or 1}) times "
                 f"the number of ranks ({world_size}). Change one of them, or leave it out.",
             )
-        return Batch(micro, steps)
+        return micro, steps
 
     def require_batch_size(self) -> None:
         """For a data loader. A script that makes its own batches needs none, so `batch` then assumes 1."""
@@ -118,10 +114,14 @@ class Config:
     def _entries(self, section: Mapping[str, Any], prefix: str, typed: str) -> Iterator[tuple[str, str, Any]]:
         """Each value's key in the table, its key as the user spelt it, and the value."""
         for name, value in section.items():
-            spelling, key = f"{typed}{name}", OTHER_NAMES.get(f"{prefix}{name}", f"{prefix}{name}")
+            spelling, key = (
+                f"{typed}{name}",
+                f"{prefix}{name}".replace("optimization.stage3_", "optimization."),
+            )
+            key = OLD_NAMES.get(key, key)
             # TRL adds keys such as "zero_optimization.reduce_bucket_size", which DeepSpeed never reads.
             if is_comment(str(name)) or (
-                key in ROWS and "." in name and prefix + name.split(".")[0] in section
+                key in KEYS and "." in name and prefix + name.split(".")[0] in section
             ):
                 continue
             if key in SECTIONS and isinstance(value, Mapping):
@@ -134,23 +134,26 @@ class Config:
                 if literal(value) is not None:
                     wanted = "a section in braces" if key in SECTIONS else "true or false"
                     raise self.error(spelling, f"is {shown(value)}, but must be {wanted}.")
-            elif _row_key(key) in ROWS:
+            elif _row(key) in KEYS:
                 yield key, spelling, value
-            elif _is_stray(key):
-                self._strays.append(spelling)
-            else:
-                raise self.error(spelling, f"is not a known key. {_advice_for_unknown(key)}")
+            elif (alike := _look_alikes(key)) or key.startswith(_STRICT_SECTIONS):
+                raise self.error(
+                    spelling,
+                    f"is not a known key. The nearest is {nearest(key, alike or _KNOWN)!r}. Start a key of your "
+                    "own with an underscore.",
+                )
+            else:  # DeepSpeed passes over it, and the user is unlikely to have meant something by it
+                self._strays[key] = shown(spelling)
 
     def _take(self, key: str, spelling: str, value: Any) -> None:
-        row = ROWS[_row_key(key)]
         earlier_spelling, self._spellings[key] = self._spellings.get(key), spelling
         if literal(value) is None:  # no device, folder or optimizer, so as good as absent
             if key == "gradient_clipping":
                 raise self.error(key, "has no value, and its default is not off. Write 0 for no clipping.")
             return
-        if row.treatment is Treatment.REFUSED and not _asks_for_nothing(value, row.default):
-            raise self.error(key, f"is not supported. {row.note} Remove the key.")
-        if row.treatment is Treatment.HONOURED:
+        if key in REFUSED and not _asks_for_nothing(value, REFUSED[key].unless):
+            raise self.error(key, f"is not supported. {REFUSED[key].note} Remove the key.")
+        if _row(key) in HONOURED:
             value = AUTO if word(value) == AUTO else self._validated(key, value)
             if self.given.get(key, value) != value:
                 raise self.error(key, f"contradicts {shown(earlier_spelling)}. Keep one.")
@@ -158,7 +161,7 @@ class Config:
 
     def _validated(self, key: str, value: Any) -> Any:
         try:
-            return _validator(_row_key(key)).validate_python(value)
+            return pydantic.TypeAdapter(HONOURED[_row(key)].kind).validate_python(value)
         except pydantic.ValidationError as error:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise self.error(key, f"cannot be {shown(value)}: {reason[0].lower()}{reason[1:]}.") from None
@@ -170,18 +173,11 @@ class Config:
             "offload_core.deepspeed.resolve_auto(config, training_arguments).",
         )
 
-    def _report_keys_without_effect(self) -> None:
-        keys = [key for key in self.given if ROWS[_row_key(key)].treatment is Treatment.NO_EFFECT]
-        if new := [key for key in keys if key not in _reported_keys]:
-            _reported_keys.update(new)
-            names = ", ".join(self._spellings[key] for key in new)
-            logger.warning("In %s, these keys have no effect here: %s.", self._name, names)
-        if new := [key for key in self._strays if key not in _reported_keys]:
-            _reported_keys.update(new)
-            names = ", ".join(map(shown, new))
-            logger.warning(
-                "In %s, these keys are unknown, and ignored as by DeepSpeed: %s.", self._name, names
-            )
+    def _report_once(self, spellings: dict[str, str], remark: str) -> None:
+        new = [spelling for key, spelling in spellings.items() if key not in _reported_keys]
+        if new and os.environ.get("RANK", "0") == "0":
+            _reported_keys.update(spellings)
+            logger.warning("In %s, these keys %s: %s.", self._name, remark, ", ".join(new))
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -196,23 +192,8 @@ def _look_alikes(key: str) -> list[str]:
     return [each for each in _KNOWN if each.rpartition(".")[2] in matches]
 
 
-def _is_stray(key: str) -> bool:
-    """Whether DeepSpeed would pass over it, and the user is unlikely to have meant something by it."""
-    return not key.startswith(_STRICT_SECTIONS) and not _look_alikes(key)
-
-
-def _advice_for_unknown(key: str) -> str:
-    match = nearest(key, _look_alikes(key) or _KNOWN)
-    return f"The nearest is {match!r}. Start a key of your own with an underscore."
-
-
-def _row_key(key: str) -> str:
-    return key if key in ROWS else f"{key.rpartition('.')[0]}.*"
-
-
-@functools.cache
-def _validator(row_key: str) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(ROWS[row_key].kind)
+def _row(key: str) -> str:
+    return key if key in KEYS else f"{key.rpartition('.')[0]}.*"
 
 
 def _as_switch(value: Any) -> bool | None:

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from offload_core._errors import ConfigError, UnsupportedError
 from offload_core.deepspeed._config import Config, ConfigSource
-from offload_core.deepspeed._engine import DeepSpeedEngine
 from offload_core.deepspeed.accelerator import get_accelerator
 from offload_core.deepspeed.comm import init_distributed
+from offload_core.deepspeed.runtime.engine import DeepSpeedEngine
 
 
 def initialize(

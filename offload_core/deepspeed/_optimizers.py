@@ -30,10 +30,7 @@ def choose_optimizer(
     if isinstance(given, Optimizer):
         return given
     if given is None:
-        chosen = list(parameters)
-        return _optimizer_from(
-            config, chosen if config["optimizer.decay_biases_and_norms"] else _by_decay(model, chosen)
-        )
+        return _optimizer_from(config, model, list(parameters))
     if not callable(given) or not isinstance(made := given(list(parameters)), Optimizer):
         raise ConfigError("optimizer= takes a torch optimizer, or a function from parameters to one.")
     return made
@@ -91,7 +88,9 @@ def _by_decay(model: nn.Module, parameters: list[Any]) -> list[Any]:
     ]
 
 
-def _optimizer_from(config: Config, parameters: list[Any]) -> Optimizer:
+def _optimizer_from(config: Config, model: nn.Module, parameters: list[Any]) -> Optimizer:
+    if not config["optimizer.decay_biases_and_norms"]:
+        parameters = _by_decay(model, parameters)
     classes = _classes_in(torch.optim, Optimizer) | {"Adam": FusedAdam, "AdamW": FusedAdam}
     classes.pop("Muon", None)  # DeepSpeed's has other arithmetic, and updates some weights with Adam
     kind, arguments = _named(config, "optimizer", classes), config.arguments("optimizer.params")

@@ -12,8 +12,6 @@ from offload_core._optim.adamw import AdamW
 MASTER = "master"
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
-_updating: set[Optimizer] = set()
-
 
 def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     for group in optimizer.param_groups:
@@ -36,19 +34,10 @@ def gradient_norm(optimizer: Optimizer) -> torch.Tensor:
     return total
 
 
-def update(optimizer: Optimizer, factor: float) -> None:
-    """Step as if each gradient had been multiplied by `factor` in fp32."""
-    _updating.add(optimizer)
-    try:
-        _update(optimizer, factor)
-    finally:
-        _updating.discard(optimizer)
-
-
 def refuse_lossy_step(dtype: torch.dtype, optimizer: Optimizer, *_: object) -> None:
     """A hook for the steps that the Trainer takes itself, on weights that a config has cast to `dtype`."""
-    if optimizer in _updating or (dtype is torch.bfloat16 and isinstance(optimizer, AdamW)):
-        return
+    if isinstance(optimizer, AdamW) and (dtype is torch.bfloat16 or "_gradient_factor" in vars(optimizer)):
+        return  # it keeps masters itself, and only `update` sets that factor
     if any(weight.dtype is dtype and weight.grad is not None for weight in weights_of(optimizer)):
         lack = (
             "the loss scale that fp16 needs. Use bf16 or fp32"
@@ -60,13 +49,14 @@ def refuse_lossy_step(dtype: torch.dtype, optimizer: Optimizer, *_: object) -> N
         )
 
 
-def _update(optimizer: Optimizer, factor: float) -> None:
+def update(optimizer: Optimizer, factor: float) -> None:
+    """Step as if each gradient had been multiplied by `factor` in fp32."""
     if isinstance(optimizer, AdamW):
         optimizer._gradient_factor = factor
         try:
             optimizer.step()
         finally:
-            optimizer._gradient_factor = 1.0
+            del optimizer._gradient_factor
         return
     halves: dict[torch.Tensor, torch.Tensor] = {}
     try:

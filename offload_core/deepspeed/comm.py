@@ -55,9 +55,8 @@ def init_distributed(
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     timeout = timeout or _timeout_from_environment()
     try:
-        dist.init_process_group(
-            backend, init_method, timeout, size, rank if rank >= 0 else _rank_from_environment()
-        )
+        rank = rank if rank >= 0 else int(os.environ.get("RANK", "-1"))
+        dist.init_process_group(backend, init_method, timeout, size, rank)
     except ValueError as error:
         raise ConfigError(f"Cannot join {size} ranks: {error}. Start the script with torchrun.") from error
 
@@ -78,12 +77,6 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
     return getattr(dist, name)
-
-
-def _rank_from_environment() -> int:
-    if "RANK" not in os.environ:
-        raise ValueError("the variable RANK is not set")
-    return int(os.environ["RANK"])
 
 
 def _timeout_from_environment() -> datetime.timedelta | None:

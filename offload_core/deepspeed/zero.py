@@ -1,7 +1,6 @@
 """Building a model straight into pages, and editing weights that several ranks share."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,12 +13,11 @@ from torch.overrides import TorchFunctionMode
 from offload_core._engine import Engine
 from offload_core._errors import ConfigError, UnsupportedError
 from offload_core._folders import Folder
-from offload_core._integrations.deepspeed import runs
-from offload_core.deepspeed import comm
+from offload_core.deepspeed import _placement, comm
 from offload_core.deepspeed._attributes import ZeroParamStatus, mark
 from offload_core.deepspeed._config import Config, ConfigSource
 from offload_core.deepspeed._keys import ZERO
-from offload_core.deepspeed._placement import Placement, cast, contiguous_copy, engine_of_run, note_home
+from offload_core.deepspeed._placement import cast, contiguous_copy
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
@@ -86,20 +84,18 @@ class Init:
         if mpu is not None or comm.get_world_size(data_parallel_group) != comm.get_world_size():
             raise UnsupportedError("All ranks are data-parallel. Leave out mpu and data_parallel_group.")
         self._dtype = dtype or checked.half_dtype
-        request = Placement.of(checked)
+        options = _placement.engine_options(checked)
         if source is None:  # so that `initialize` can still move the weights
-            request = dataclasses.replace(request, spans_ranks=False)
-        self._home: tuple[Placement, Engine]
+            options["distributed"] = False
+        self._home: tuple[_placement.Options, Engine]
         if _open_blocks:  # a model's own constructor may open a block inside the script's
             self._home = _open_blocks[-1]._home
         else:
-            self._home = (
-                request,
-                engine_of_run(None if source is None else checked) if runs else request.new_engine(),
-            )
+            engine = _placement.engine_of_run(None if source is None else checked)
+            self._home = options, engine or _placement.new_engine(options)
         if module is not None:
             cast(list(module.parameters()), self._dtype)
-            note_home(self._home[1].offload(module), *self._home)
+            _placement.homes[self._home[1].offload(module)] = self._home
             mark(module.parameters())
 
     def __enter__(self) -> "Init":
@@ -124,14 +120,14 @@ class Init:
         if self._dtype is not None and "torch_dtype" not in kwargs:
             kwargs.setdefault("dtype", self._dtype)
         loaded = self._home[1].from_pretrained(name_or_folder, model_class, **kwargs)
-        note_home(model := loaded[0] if isinstance(loaded, tuple) else loaded, *self._home)
+        _placement.homes[model := loaded[0] if isinstance(loaded, tuple) else loaded] = self._home
         mark(model.parameters())
         return loaded
 
     def _note_parameter(self, module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         cast([parameter], self._dtype)
         mark([parameter])
-        note_home(module, *self._home)
+        _placement.homes[module] = self._home
 
 
 class GatheredParameters:
@@ -144,29 +140,20 @@ class GatheredParameters:
         fwd_module: nn.Module | None = None,
         enabled: bool = True,
     ) -> None:
-        self._modifier_rank = modifier_rank
-        self._weights: list[torch.Tensor] = []
-        self._originals: list[torch.Tensor] = []
+        self._modifier_rank, size = modifier_rank, comm.get_world_size()
         listed = [params] if params is None or isinstance(params, torch.Tensor) else params
         self._gathered = [weight for weight in dict.fromkeys(listed) if weight is not None] if enabled else []
-        self._statuses: dict[torch.Tensor, int] = {}
-        if not enabled or modifier_rank is None:
-            return
-        if not 0 <= modifier_rank < comm.get_world_size():
-            raise ConfigError(
-                f"modifier_rank={modifier_rank} is not one of the {comm.get_world_size()} ranks."
-            )
-        if comm.get_world_size() > 1:
-            self._weights = [weight for weight in self._gathered if not weight.is_meta]
+        if enabled and modifier_rank is not None and not 0 <= modifier_rank < size:
+            raise ConfigError(f"modifier_rank={modifier_rank} is not one of the {size} ranks.")
+        is_edit = modifier_rank is not None and size > 1
+        self._weights = [weight for weight in self._gathered if is_edit and not weight.is_meta]
 
     def __enter__(self) -> None:
         # A partitioned tensor is written by all ranks together, so the edits go to a private copy.
         self._originals = [weight.data for weight in self._weights]
         for weight, copy in zip(self._weights, [each.clone() for each in self._originals], strict=True):
             weight.data = copy
-        self._statuses = {
-            each: vars(each)["ds_status"] for each in self._gathered if "ds_status" in vars(each)
-        }
+        self._statuses = {w: vars(w)["ds_status"] for w in self._gathered if "ds_status" in vars(w)}
         for weight in self._statuses:
             vars(weight)["ds_status"] = ZeroParamStatus.AVAILABLE
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from offload_core.deepspeed._keys import OLD_SWITCHES, OTHER_NAMES, TABLE, Treatment
+from offload_core.deepspeed._keys import HONOURED, NO_EFFECT, OLD_NAMES, OLD_SWITCHES, REFUSED
 
 PAGE = Path(__file__).parents[2] / "docs" / "from-deepspeed.md"
 MARK = "<!-- From here on, the page is written by: python -m tests.deepspeed.key_table -->"
@@ -13,13 +13,14 @@ def code(names):
     return ", ".join(f"`{name}`" for name in names if name)
 
 
-def value_of(row):
-    if row.treatment is Treatment.NO_EFFECT:
-        return []
-    if row.default is None:
-        return [""]
-    is_large = type(row.default) is int and row.default >= 10**5
-    return [f"{row.default:.0e}".replace("+0", "") if is_large else json.dumps(row.default)]
+def shown(value):
+    if value is None:
+        return ""
+    return f"{value:.0e}".replace("+0", "") if type(value) is int and value >= 10**5 else json.dumps(value)
+
+
+def keys_of(group):
+    return code([group.section]), code(group.names.split())
 
 
 def table(heading, columns, rows):
@@ -28,20 +29,18 @@ def table(heading, columns, rows):
 
 
 def updated(text):
-    value_columns = {Treatment.HONOURED: ["Default"], Treatment.REFUSED: ["Accepted value"]}
-    tables = [
-        table(
-            treatment.value,
-            ["Section", "Key", *value_columns.get(treatment, []), "Note"],
-            [
-                [code([row.section]), code(row.names), *value_of(row), row.note]
-                for row in TABLE
-                if row.treatment is treatment
-            ],
-        )
-        for treatment in Treatment
+    honoured = [
+        [*(code([part]) for part in key.rpartition(".")[::2]), shown(setting.default), setting.note]
+        for key, setting in HONOURED.items()
     ]
-    names = [[f"`{old}`", f"`{new}`"] for old, new in OTHER_NAMES.items() if "stage3_" not in old]
+    no_effect = [[*keys_of(group), group.note] for group in dict.fromkeys(NO_EFFECT.values())]
+    refused = [[*keys_of(g), shown(g.unless), g.note] for g in dict.fromkeys(REFUSED.values())]
+    tables = [
+        table("Honoured", ["Section", "Key", "Default", "Note"], honoured),
+        table("No effect here", ["Section", "Key", "Note"], no_effect),
+        table("Refused", ["Section", "Key", "Accepted value", "Note"], refused),
+    ]
+    names = [[f"`{old}`", f"`{new}`"] for old, new in OLD_NAMES.items()]
     switches = [
         [f"`{old}: true`", f"`{new}: {json.dumps(value)}`"] for old, (new, value) in OLD_SWITCHES.items()
     ]

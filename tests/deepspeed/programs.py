@@ -177,6 +177,6 @@ def dpo(config):
 
 
 def measured(program, *arguments, **options):
-    from offload_core._integrations.deepspeed import runs
+    from offload_core._run.hooks import placement
 
-    return globals()[program](*arguments, **options), runs[0].get_engine().stats()
+    return globals()[program](*arguments, **options), placement().shared_engine().stats()

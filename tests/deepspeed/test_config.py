@@ -8,8 +8,8 @@ import torch
 import offload_core.deepspeed as deepspeed
 from offload_core import ConfigError
 from offload_core.deepspeed._config import Config
-from offload_core.deepspeed._keys import ROWS, Treatment
-from offload_core.deepspeed._placement import Placement
+from offload_core.deepspeed._keys import REFUSED
+from offload_core.deepspeed._placement import engine_options
 from tests.core.support import MIB
 from tests.deepspeed import key_table
 from tests.deepspeed.support import SAMPLE, config, new_model, start, train, zero
@@ -183,13 +183,12 @@ def test_messages_carry_no_escape_codes():
 
 
 def test_each_refused_key_is_refused_unless_it_asks_for_nothing():
-    for key, row in ROWS.items():
-        if row.treatment is Treatment.REFUSED:
-            for harmless in (row.default, {"enabled": False}):
-                Config(nested(key, harmless))
-            for value in (7, {"enabled": True}):
-                with pytest.raises(ConfigError, match=f"'{key}' is not supported"):
-                    Config(nested(key, value))
+    for key, group in REFUSED.items():
+        for harmless in (group.unless, {"enabled": False}):
+            Config(nested(key, harmless))
+        for value in (7, {"enabled": True}):
+            with pytest.raises(ConfigError, match=f"'{key}' is not supported"):
+                Config(nested(key, value))
 
 
 def test_keys_without_effect_are_reported_once(caplog):
@@ -225,10 +224,10 @@ def test_budgets_follow_from_the_buffer_keys():
     param = {"device": "nvme", "nvme_path": "a", "buffer_count": 3, "buffer_size": 1e6, "max_in_cpu": 5e5}
     sections = {"offload_param": param, "offload_optimizer": {"device": "nvme", "nvme_path": "b"}}
     sizes = {"sub_group_size": 1e5, "max_live_parameters": 1e6, "stage3_prefetch_bucket_size": "auto"}
-    placement = Placement.of(Config({"bf16": {"enabled": True}, "zero_optimization": {**sections, **sizes}}))
-    assert placement.host_bytes == 2 * 3_500_000 + 4 * 4 * 100_000
-    assert placement.device_bytes == 2 * 51_000_000
-    assert (placement.folders, placement.min_paged_bytes) == (("a", "b"), 200_000)
+    options = engine_options(Config({"bf16": {"enabled": True}, "zero_optimization": {**sections, **sizes}}))
+    assert options["host_memory"] == 2 * 3_500_000 + 4 * 4 * 100_000
+    assert options["device_memory"] == 2 * 51_000_000
+    assert (options["nvme_path"], options["min_paged_bytes"]) == (["a", "b"], 200_000)
 
 
 def test_the_state_goes_to_the_folder_within_the_budget():

@@ -1,6 +1,5 @@
 """What popular scripts import from DeepSpeed, and call on its objects."""
 
-import argparse
 import datetime
 import importlib
 import importlib.metadata
@@ -15,10 +14,9 @@ import torch
 import transformers
 from accelerate.utils import DeepSpeedPlugin
 
-import offload_core
 import offload_core.deepspeed as deepspeed
-from offload_core import ConfigError
-from offload_core._integrations.deepspeed import as_deepspeed, engine_options
+from offload_core import ConfigError, UnsupportedError
+from offload_core._run import hooks
 from offload_core.deepspeed import utils
 from tests.core.support import MIB, assert_same, is_paged, plain
 from tests.deepspeed.support import (
@@ -32,6 +30,8 @@ from tests.deepspeed.support import (
     weights,
     zero,
 )
+from tests.run.server import offloaded
+from tests.run.support import RUN, python
 
 IMPORTS = {
     "": "__version__ logger DeepSpeedEngine",
@@ -48,33 +48,48 @@ IMPORTS = {
 }
 
 
-def test_deepspeed_is_the_layer_only_inside_the_block():
-    with as_deepspeed(offload_core.Engine):
-        assert importlib.util.find_spec("deepspeed") and not importlib.util.find_spec("deepspeed.pipe")
-        assert importlib.metadata.version("deepspeed") == deepspeed.__version__
-        for module, names in IMPORTS.items():
-            theirs, ours = (
-                importlib.import_module(f"{top}deepspeed{module}") for top in ("", "offload_core.")
-            )
-            assert theirs is ours and operator.attrgetter(*names.split())(theirs)
+def import_by_both_names():
+    assert importlib.util.find_spec("deepspeed") and not importlib.util.find_spec("deepspeed.pipe")
+    assert importlib.metadata.version("deepspeed") == deepspeed.__version__
+    for module, names in IMPORTS.items():
+        theirs, ours = (importlib.import_module(f"{top}deepspeed{module}") for top in ("", "offload_core."))
+        assert theirs is ours and operator.attrgetter(*names.split())(theirs)
+
+
+def test_deepspeed_is_the_layer_only_under_offload_run():
+    offloaded(import_by_both_names)
     assert "deepspeed" not in sys.modules and not importlib.util.find_spec("deepspeed")
 
 
-def test_the_command_line_beats_the_config(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py", f"--deepspeed={SAMPLE}"])
-    with as_deepspeed(offload_core.Engine):
-        options = engine_options({"host_memory": MIB})
+def options_of_a_script(*words):
+    sys.argv = ["train.py", *words]
+    return hooks.placement().options()
+
+
+def test_the_command_line_beats_the_config():
+    (options,), _ = offloaded(options_of_a_script, f"--deepspeed={SAMPLE}", options={"host_memory": MIB})
     assert (options["host_memory"], options["nvme_path"]) == (MIB, [str(Path("swap").absolute())])
 
 
-@pytest.mark.parametrize(("words", "expected"), [(["--deepspeed"], 3), ([], -1)])
-def test_local_rank_comes_as_from_deepspeeds_launcher(monkeypatch, words, expected):
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setattr(sys, "argv", ["train.py", *words])
-    with as_deepspeed(offload_core.Engine):
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--local_rank", type=int, default=-1)
-        assert deepspeed.add_config_arguments(parser).parse_args().local_rank == expected
+def without_a_function_to_hook():
+    del transformers.PreTrainedModel._from_config
+    with pytest.raises(UnsupportedError, match=r"version of transformers.*_from_config.*Upgrade"):
+        transformers.TrainingArguments("out", deepspeed=str(SAMPLE), use_cpu=True)
+
+
+def test_a_version_of_a_library_that_cannot_be_fitted_is_named():
+    offloaded(without_a_function_to_hook)
+
+
+@pytest.mark.parametrize(("words", "expected"), [(["--deepspeed"], "3"), ([], "-1")])
+def test_local_rank_comes_as_from_deepspeeds_launcher(words, expected):
+    Path("train.py").write_text(
+        "import argparse\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--local_rank', type=int, default=-1)\n"
+        "print(parser.parse_known_args()[0].local_rank)"
+    )
+    assert python(*RUN, "train.py", *words, LOCAL_RANK="3").stdout.strip() == expected
 
 
 def test_without_offload_run_the_error_names_it():
@@ -88,9 +103,12 @@ def test_without_offload_run_the_error_names_it():
 
 
 def test_an_installed_deepspeed_is_refused_only_paged_models(monkeypatch, request):
-    Path("deepspeed.py").write_text("class zero:\n    class Init:\n        pass\ninitialize = dict")
+    Path("deepspeed/runtime").mkdir(parents=True)
+    Path("deepspeed/__init__.py").write_text("from .runtime import zero\ninitialize = dict")
+    Path("deepspeed/runtime/zero.py").write_text("class Init:\n    def __init__(self):\n        pass")
     monkeypatch.syspath_prepend(Path.cwd())
-    request.addfinalizer(lambda: sys.modules.pop("deepspeed"))
+    names = "deepspeed", "deepspeed.runtime", "deepspeed.runtime.zero"
+    request.addfinalizer(lambda: [sys.modules.pop(name) for name in names])
     theirs = importlib.import_module("deepspeed")
     model = new_model()
     assert theirs.initialize(model=model) == {"model": model}

@@ -73,7 +73,7 @@ def _run_rank(scratch, rank, ranks, port):
     job = torch.load(scratch / "job", weights_only=False)
     os.chdir(job["folder"])
     os.environ.update(job["variables"])
-    hooks._reports[0].job.options.update(job["options"])
+    hooks.reports[0].job.options.update(job["options"])
     if ranks > 1:
         numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         launch = {**numbers, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}

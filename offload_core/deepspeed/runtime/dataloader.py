@@ -9,18 +9,14 @@ class RepeatingLoader:
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
-        self._batches = self._repeat()
+        self._batches: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        return next(self._batches)
-
-    def _repeat(self) -> Iterator[Any]:
-        has_batches = True
-        while has_batches:
-            has_batches = False
-            for batch in self.loader:
-                has_batches = True
-                yield batch
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._batches = iter(self.loader)
+            return next(self._batches)

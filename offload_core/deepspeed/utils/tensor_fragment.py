@@ -9,9 +9,9 @@ from torch import nn
 from offload_core._errors import ConfigError
 from offload_core._optim.adamw import AdamW
 from offload_core.deepspeed import comm
-from offload_core.deepspeed._engine import DeepSpeedEngine, live_engines
+from offload_core.deepspeed._accumulation import accumulation_of
 from offload_core.deepspeed._placement import contiguous_copy
-from offload_core.deepspeed._update import HALF_DTYPES, MASTER, current_master, weights_of, widened
+from offload_core.deepspeed._update import HALF_DTYPES, MASTER, current_master, widened
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -109,20 +109,13 @@ def _all_shares(param: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
     return torch.cat(shares)[: param.numel()]
 
 
-def _engine_of(param: torch.Tensor) -> DeepSpeedEngine | None:
-    for engine in reversed(list(live_engines)):
-        if engine.optimizer is not None and any(weight is param for weight in weights_of(engine.optimizer)):
-            return engine
-    return None
-
-
 def _optimizer_of(param: torch.Tensor) -> torch.optim.Optimizer | None:
-    return None if (engine := _engine_of(param)) is None else engine.optimizer
+    return None if (accumulation := accumulation_of(param)) is None else accumulation.optimizer
 
 
 def _collect_gradients(param: torch.Tensor) -> None:
-    if (engine := _engine_of(param)) is not None:
-        engine._accumulation.collect()
+    if (accumulation := accumulation_of(param)) is not None:
+        accumulation.collect()
 
 
 def _state(optimizer: torch.optim.Optimizer, param: torch.Tensor, key: str) -> torch.Tensor:

@@ -31,11 +31,11 @@ class _Weights(Mapping[str, torch.Tensor]):
     """Each is read when it is asked for."""
 
     def __init__(self, checkpoint_dir: Folder, tag: str | None, exclude_frozen: bool) -> None:
-        root = _checkpoints.root_folder(checkpoint_dir)
-        folder = _checkpoints.find(root, None if tag is None else str(tag))
+        folder = _checkpoints.find(checkpoint_dir, tag)
         if folder is None or not (folder / manifest.NAME).exists():
             raise CheckpointError(
-                f"There is no checkpoint in {folder or root}. Give the folder that save_checkpoint() was given."
+                f"There is no checkpoint in {folder or checkpoint_dir}. Give the folder that "
+                "save_checkpoint() was given."
             )
         saved = manifest.read(folder)
         frozen = set(saved.get("frozen", ()))
