@@ -12,6 +12,7 @@ from torch import nn
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, get_accelerator
 from offload_core._engine import Engine
 from offload_core._folders import swap_folders
+from offload_core._ranks import is_data_parallel
 from offload_core._ranks.process_group import local_ranks, select_local_device
 from offload_core._run import hooks
 from offload_core._run.deepspeed import configs
@@ -122,9 +123,8 @@ def _move_to_own_engine(model: nn.Module, options: Options) -> Engine:
             "The ranks already share this model, so it keeps the stage, offload and buffer settings of its first "
             "config. Give zero.Init and initialize the same one."
         )
-    provisional.update(
-        {pager_of(w) for w in model.parameters() if isinstance(w, PagedTensor)} - {engine._pager}
-    )
+    movable = [w for w in model.parameters() if isinstance(w, PagedTensor) and not is_data_parallel(w)]
+    provisional.update(set(map(pager_of, movable)) - {engine._pager})
     homes.update(dict.fromkeys(engine.offload(model).modules(), home))
     return engine
 

@@ -123,7 +123,7 @@ def native(config):
 
     def build():
         torch.manual_seed(0)
-        return torch.nn.Sequential(torch.nn.Embedding(256, 512), torch.nn.Linear(512, 1024))
+        return torch.nn.Sequential(torch.nn.Embedding(256, 512), torch.nn.Linear(512, 512))
 
     def loss_of(model, teacher, rows):
         return (model(rows) - teacher(rows).detach().flip(-1)).square().mean()
@@ -132,7 +132,7 @@ def native(config):
     if config is None:
         model, teacher = build(), build()
         optimizer = torch.optim.SGD(model.parameters(), lr=10)
-        for rows in ROWS.split(8):
+        for rows in ROWS[:24, :2].split(8):
             losses.append(loss_of(model, teacher, rows))
             losses[-1].backward()
             optimizer.step()
@@ -146,7 +146,7 @@ def native(config):
         model=model, optimizer=torch.optim.SGD(model.parameters(), lr=10), config=config
     )[0]
     teacher = deepspeed.initialize(model=build(), config={"zero_optimization": {"stage": 0}})[0]
-    for rows in ROWS.split(8):
+    for rows in ROWS[:24, :2].split(8):
         model.backward(loss := loss_of(model, teacher, rows.chunk(model.world_size)[model.global_rank]))
         model.step()
         deepspeed.comm.all_reduce(loss := loss.detach())

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from accelerate.utils import DeepSpeedPlugin
 
 import offload_core.deepspeed as deepspeed
@@ -74,7 +75,7 @@ def test_the_command_line_beats_the_config():
 def without_a_function_to_hook():
     del transformers.PreTrainedModel._from_config
     with pytest.raises(UnsupportedError, match=r"version of transformers.*_from_config.*Upgrade"):
-        transformers.TrainingArguments("out", deepspeed=str(SAMPLE), use_cpu=True)
+        Accelerator(deepspeed_plugin=DeepSpeedPlugin())
 
 
 def test_a_version_of_a_library_that_cannot_be_fitted_is_named():

@@ -11,7 +11,7 @@ import torch
 
 import offload_core.deepspeed as deepspeed
 from benchmarks import deepspeed_parity as parity
-from tests.ranks.launch import on_ranks
+from tests.ranks.launch import on_ranks, slow
 
 
 def recording(ranks):
@@ -23,7 +23,11 @@ def assert_agrees(case, folder, theirs):
     assert parity.agrees(case, gaps), gaps
 
 
-@pytest.mark.parametrize("case", recording(1)[0])
+# test_training.py checks the same features against plain PyTorch.
+SLOW = ("torch-scheduler", "l2-no-clipping", "sgd", "bf16-torch-adam", "bf16-fp32-sums")
+
+
+@pytest.mark.parametrize("case", [slow(case) if case in SLOW else case for case in recording(1)[0]])
 def test_one_rank_gives_deepspeeds_numbers(case, tmp_path):
     if case == "bf16" and torch.__version__ < "2.13":
         pytest.skip(
@@ -33,6 +37,6 @@ def test_one_rank_gives_deepspeeds_numbers(case, tmp_path):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("case", ["unused-block", pytest.param("decay", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", ["unused-block", slow("decay")])
 def test_two_ranks_give_deepspeeds_numbers(rank, case):
     assert_agrees(case, rank.folder, recording(2)[rank.number])

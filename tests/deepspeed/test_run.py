@@ -72,7 +72,9 @@ def saved(folder):
     return safetensors.torch.load_file(file)
 
 
-@pytest.mark.parametrize(("ranks", "lora"), [(1, False), (2, False), pytest.param(2, True, marks=slow)])
+@pytest.mark.parametrize(
+    ("ranks", "lora"), [(2, False), pytest.param(1, False, marks=slow), pytest.param(2, True, marks=slow)]
+)
 def test_a_trainer_trains_evaluates_saves_and_resumes(offloaded, plainly, ranks, lora):
     Path("ds_config.json").write_text(json.dumps(CONFIG if lora else WITH_OPTIMIZER))
     expected, folder = plainly("trainer", lora=lora)

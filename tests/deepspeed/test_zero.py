@@ -41,6 +41,17 @@ def test_a_model_that_is_paged_elsewhere_moves_to_the_configs_folder():
     assert train(engine, range(3)) == pytest.approx(train(twin, range(3)), abs=1e-6)
 
 
+def test_parts_from_several_blocks_move_to_one_engine():
+    parts = []
+    for settings in config(), config(), None:
+        with deepspeed.zero.Init(config=settings):
+            parts.append(new_model())
+    engine = start(torch.nn.Sequential(*parts))
+    assert all(part[0].weight._handle.pager is engine.offload_engine._pager for part in parts)
+    twin = start(torch.nn.Sequential(*(new_model() for _ in parts)))
+    assert train(engine, range(3)) == pytest.approx(train(twin, range(3)), abs=1e-6)
+
+
 def test_a_block_without_a_config_leaves_no_engine_behind():
     with deepspeed.zero.Init():
         model = torch.nn.Linear(400, 400)

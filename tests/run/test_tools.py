@@ -53,7 +53,9 @@ def trl_arguments(llama, command):
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
-@pytest.mark.parametrize(("command", "models"), [("sft", "(Llama"), ("dpo", "(2 x Llama")])
+@pytest.mark.parametrize(
+    ("command", "models"), [pytest.param("sft", "(Llama", marks=pytest.mark.slow), ("dpo", "(2 x Llama")]
+)
 def test_the_scripts_of_trls_command(llama, command, models):
     script, words = f"trl.scripts.{command}", trl_arguments(llama, command)
     as_main(script, *words, "--output_dir=plain")

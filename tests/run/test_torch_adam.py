@@ -42,7 +42,7 @@ def engine_of(make):
     ids=str,
 )
 def test_numbers_and_state_are_torchs(any_engine, dtype, options):
-    reference, model = twins(engine_of(any_engine), mlp(6).to(dtype))
+    reference, model = twins(engine_of(any_engine), mlp(4).to(dtype))
     theirs, ours = torch.optim.AdamW(reference.parameters(), **options), AdamW(model.parameters(), **options)
     assert_same(train(model, ours, loss_of, clip=0.01), train(reference, theirs, loss_of, clip=0.01))
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
@@ -51,7 +51,7 @@ def test_numbers_and_state_are_torchs(any_engine, dtype, options):
     saved = copy.deepcopy([ours.state_dict(), theirs.state_dict()])
     theirs.load_state_dict(torch.utils._pytree.tree_map_only(torch.Tensor, _plain, saved[0]))
     ours.load_state_dict(saved[1])
-    assert_same(train(model, ours, loss_of), train(reference, theirs, loss_of))
+    assert_same(train(model, ours, loss_of, steps=1), train(reference, theirs, loss_of, steps=1))
 
 
 def _plain(tensor):

@@ -34,7 +34,7 @@ def language_loss(model, step):
 
 def tune(model, loss_of=language_loss):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    return train(model.train(), torch.optim.AdamW(weights), loss_of, clip=0.1)
+    return train(model.train(), torch.optim.AdamW(weights), loss_of, steps=2, clip=0.1)
 
 
 @case

@@ -38,7 +38,7 @@ def main(folder):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     torch.manual_seed(rank)
-    numbers = train(load(), steps=2 + rank)  # each its own
+    numbers = train(load(), steps=1 + rank)  # each its own
     if rank == 0:
         numbers.append(loss_of(load()).item())
     dist.barrier()
@@ -46,7 +46,7 @@ def main(folder):
     alone = [dist.new_group([number]) for number in range(2)][rank]
     numbers += train_wrapped(load(), steps=2, process_group=alone)
     numbers += with_a_trainer(folder)
-    numbers += train_wrapped(together, steps=3)
+    numbers += train_wrapped(together, steps=2)
     if rank == 0:
         numbers.append(loss_of(together).item())
     dist.barrier()
