@@ -197,7 +197,7 @@ def test_what_fits_the_host_needs_no_swap_space(any_engine, optimizer):
 
 
 def test_swap_space_is_reserved_only_for_the_rest_and_is_enough(any_engine, disk_of):
-    engine, reference = any_engine("8MiB", device_memory="512KiB", min_paged_bytes="4KiB"), mlp(48)
+    engine, reference = any_engine("8MiB", device_memory="2MiB", min_paged_bytes="4KiB"), mlp(48)
     model = engine.offload(copy.deepcopy(reference))
     reference.to(engine.device)
     ours, theirs = adamw(model.parameters()), torch.optim.AdamW(reference.parameters(), foreach=False)

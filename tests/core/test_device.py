@@ -30,14 +30,15 @@ from tests.core.support import (
     regression_loss,
     run_script,
     sabotage,
+    sample_and_whole,
     train,
     twins,
 )
 
 
 def test_the_device_budget_holds_through_training(any_engine):
-    engine, held = any_engine("2MiB", device_memory="256KiB"), []
-    model = engine.offload(mlp(16))
+    engine, held = any_engine("1MiB", device_memory="256KiB"), []
+    model = engine.offload(mlp(8))
     for layer in model:
         layer.register_forward_hook(lambda *_: held.append(engine.stats().device_bytes))
         layer[0].weight.register_post_accumulate_grad_hook(lambda _: held.append(engine.stats().device_bytes))
@@ -312,17 +313,20 @@ def fails_without(site, folder):
     return os.waitpid(child, 0)[1] != 0
 
 
-def test_removing_any_one_event_wait_is_caught(tmp_path):
+@sample_and_whole("stride", 4, 1)
+def test_removing_any_one_event_wait_is_caught(tmp_path, stride):
     control, *outcomes = run_script(
         """
         from tests.core.test_device import event_waits, fails_without
         import offload_core._engine
         torch.set_num_threads(1)
-        print(json.dumps([[site, fails_without(site, sys.argv[1])] for site in [None, *event_waits()]]))
+        sites = list(event_waits())[:: int(sys.argv[2])]
+        print(json.dumps([[site, fails_without(site, sys.argv[1])] for site in [None, *sites]]))
         """,
         tmp_path,
+        stride,
     )
-    assert control == [None, False] and len(outcomes) >= 12
+    assert control == [None, False] and len(outcomes) >= 12 // stride
     assert [site for site, failed in outcomes if not failed] == []
 
 

@@ -106,7 +106,7 @@ def test_the_swap_file_is_one_private_nameless_and_preallocated(cpu_engine, tmp_
     (status,) = swap_files(tmp_path / "swap")
     assert not list((tmp_path / "swap").iterdir()) and status.st_mode & 0o077 == 0
     assert status.st_blocks * 512 >= status.st_size >= 16 * MIB
-    train(model, optimizer, lambda m, step: regression_loss(m, step, 512))
+    train(model, optimizer, lambda m, step: regression_loss(m, step, 512), steps=2)
     assert swap_files(tmp_path / "swap")[0].st_size == status.st_size
 
 

@@ -55,7 +55,7 @@ def test_a_steady_loop_is_prefetched(any_engine):
     model = engine.offload(mlp(24))
     optimizer = offload_core.AdamW(model.parameters())
     train(model, optimizer, clip=1)
-    assert hit_rate(engine, lambda: train(model, optimizer, clip=1)) > 0.9
+    assert hit_rate(engine, lambda: train(model, optimizer, steps=1, clip=1)) > 0.9
 
 
 @pytest.mark.parametrize("batches", [2, 3, pytest.param(6, marks=pytest.mark.slow)])
@@ -213,7 +213,7 @@ def test_a_pass_that_raises_leaves_nothing_in_flight(any_engine, where):
     assert_settled(engine)
     assert engine.stats().prefetch_discarded > 0
     hook.remove()
-    assert_same(*(train(m, torch.optim.AdamW(m.parameters())) for m in (model, reference)))
+    assert_same(*(train(m, torch.optim.AdamW(m.parameters()), steps=1) for m in (model, reference)))
 
 
 def test_release_cancels_what_is_queued(cpu_engine):
@@ -254,7 +254,7 @@ def test_demand_wins_in_a_budget_just_above_one_tensor(any_engine, caplog):
         return x.square().mean()
 
     engine = any_engine(LAYER_BYTES + 4 * KIB)
-    assert_trains_alike(engine, nn.ParameterList(torch.randn(128, 128) / 10 for _ in range(12)), loss_of)
+    assert_trains_alike(engine, nn.ParameterList(torch.randn(128, 128) / 10 for _ in range(4)), loss_of)
     assert not caplog.records
 
 

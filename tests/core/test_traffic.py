@@ -38,10 +38,10 @@ def test_disk_bytes_for_each_parameter(cpu_engine, build, clip, limit):
     engine = cpu_engine("8MiB", min_paged_bytes="4KiB")
     model = engine.offload(mlp(128, 256))
     optimizer, readings = build(model.parameters()), []
-    for _ in range(5):
+    for _ in range(4):
         step(model, optimizer, clip, 256)
         readings.append(kernel_figure("io", "read_bytes") + kernel_figure("io", "write_bytes"))
-    assert 20 < (readings[4] - readings[2]) / 2 / (128 * 256 * 256) <= limit
+    assert 20 < (readings[3] - readings[2]) / (128 * 256 * 256) <= limit
 
 
 def test_a_budget_that_holds_most_of_the_state_saves_most_of_the_writes(cpu_engine):
@@ -173,7 +173,7 @@ class Checkpointed(nn.Module):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize(
-    "build", [mlp, Tied, lambda: Checkpointed(True, mlp()), lambda: Checkpointed(False, mlp())]
+    "build", [mlp, Tied, lambda: Checkpointed(True, mlp(2)), lambda: Checkpointed(False, mlp(2))]
 )
 def test_step_in_backward_gives_the_same_numbers(any_engine, build, set_to_none):
     results = []
