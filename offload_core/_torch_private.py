@@ -53,17 +53,9 @@ def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
         torch._C._set_neg(target, True)
 
 
-def get_data(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor.data`, past any subclass's override."""
-    data: torch.Tensor = torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
-    return data
-
-
-def set_data(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """`tensor.data = source`, past any subclass's override."""
-    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
-
-
+# `tensor.data` and `tensor.grad`, past any subclass's override.
+get_data: Callable[[torch.Tensor], torch.Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 get_grad: Callable[[torch.Tensor], torch.Tensor | None] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 set_grad: Callable[[torch.Tensor, Any], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 

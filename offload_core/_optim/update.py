@@ -114,6 +114,10 @@ class Update:
 
 
 def take_step(optimizer: torch.optim.Optimizer, updates: Iterable[Update]) -> None:
+    """Each update that can waits for its weight's next use.
+
+    The weight is then read once for both, and the disk works while the forward pass computes.
+    """
     with interrupts_held:
         remaining = [work for batch in batches(updates) if (work := commit(batch)) is not None]
         for work in remaining:
@@ -122,11 +126,6 @@ def take_step(optimizer: torch.optim.Optimizer, updates: Iterable[Update]) -> No
         # The step is whole: what is left of it will be done, whatever happens next.
         for work in remaining:
             work.pager.passes.open_steps.pop(optimizer, None)
-    # Under memory pressure each update waits for its weight's next use: the weight is then read
-    # once for both, and the disk works while the forward pass computes.
-    for work in remaining:
-        if not work.pager.is_short:
-            work.finish()
 
 
 def batches(updates: Iterable[Update]) -> Iterator[list[Update]]:

@@ -13,12 +13,12 @@ from offload_core._errors import ConfigError
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
 from offload_core._tensor import foreach
+from offload_core._tensor.gradients import page_gradient_of
 from offload_core._tensor.large import LargeTensor, is_large
-from offload_core._tensor.layout import byte_range
+from offload_core._tensor.layout import CPU, byte_range
 from offload_core._tensor.lazy.head import note_widths
-from offload_core._tensor.moving import moved_handle
-from offload_core._tensor.paged import PagedTensor, page_gradient_of, paged_copy, plain_copy, wrap
-from offload_core._tensor.passes import ModuleHook, is_watched, watch_forward
+from offload_core._tensor.paged import PagedTensor, copy_block, paged_copy, plain_copy, wrap
+from offload_core._tensor.passes import ModuleHook, is_watched
 from offload_core._tensor.saving import watch_saving
 from offload_core._tensor.subclasses import (
     allow_parameters_of_paged_tensors,
@@ -77,7 +77,6 @@ def offload_module(pager: Pager, module: nn.Module, page: Page | None = None) ->
     pager.collect_aliases()
     report_unpaged(module, pager.settings.min_paged_bytes)
     note_widths(pager, module)
-    watch_forward(pager, module)
     watch_saving(pager, module)
 
 
@@ -106,7 +105,6 @@ def _take_over(pager: Pager, module: nn.Module) -> None:
     for part in filter(foreign, module.modules()):
         _torch_private.remove_forward_hooks(part, ModuleHook)
         if is_watched(part):
-            watch_forward(pager, part)
             watch_saving(pager, part)
     sources = {tensor._handle.pager for tensor in tensors}
     sharers = defaultdict(list)
@@ -114,7 +112,7 @@ def _take_over(pager: Pager, module: nn.Module) -> None:
         sharers[id(tensor._handle)].append(tensor)
     with torch.inference_mode(False), torch.no_grad():
         for group in sharers.values():
-            handle = moved_handle(group[0], pager)
+            handle = copy_block(group[0], pager, CPU, group[0]._handle.untouched_origin())
             for tensor in group:
                 become(tensor, wrap(handle, tensor, tensor.device))
     for source in sources:

@@ -34,7 +34,7 @@ def random_like(call: Call) -> Any:
 def any_other(call: Call) -> Any:
     """The rule of last resort. A weight that is computed from weights, as by `weight_norm`, stays paged."""
     result, lead = run(call), max(call.paged, key=torch.Tensor.numel)
-    if call.written or not lead._handle.pager.is_short or not is_function_of_weights(call, lead):
+    if call.written or not is_function_of_weights(call, lead):
         return result
     if isinstance(result, tuple):
         return tuple(_paged_if_like(item, call, lead) for item in result)

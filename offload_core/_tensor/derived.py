@@ -1,4 +1,4 @@
-"""Functions of frozen weights, such as casts. Under memory pressure they are computed for each read, and never stored.
+"""Functions of frozen weights, such as casts. Those that do not fit are computed for each read, and never stored.
 
 Autograd keeps them until the backward pass. In pages they would be written out, though their sources are there already.
 """
@@ -14,13 +14,8 @@ from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind, Window
 from offload_core._paging.handle import Handle, Recomputed, new_absent_block
 from offload_core._paging.pager import Pager
-from offload_core._tensor.call import Call, budget_of, op_name, resident
-from offload_core._tensor.layout import (
-    broadcasts_to,
-    distinct_elements,
-    is_dense,
-    outermost_dim,
-)
+from offload_core._tensor.call import Call, budget_of, has_room, op_name, resident
+from offload_core._tensor.layout import broadcasts_to, distinct_elements, is_dense, outermost_dim
 from offload_core._tensor.paged import (
     PagedTensor,
     is_ordinary,
@@ -110,7 +105,7 @@ def of_elements(call: Call) -> PagedTensor | None:
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
     if not (is_here and keeps_layout) or options.get("pin_memory"):
         return None
-    if not lacks_room(lead._handle.pager, 4 * lead.numel()):  # the result is taken to be no wider than fp32
+    if has_room(lead._handle.pager, 4 * lead.numel()):  # the result is taken to be no wider than fp32
         return None
     dtype = _sample(call).dtype
     if op_name(call.op) in ("clone", "_to_copy") and dtype == lead.dtype:
@@ -132,7 +127,8 @@ def of_stacks(call: Call) -> PagedTensor | None:
         return None
     lead = call.paged[0]
     is_alike = all((t.dtype, t.device) == (lead.dtype, lead.device) for t in call.tensors)
-    if not (is_alike and _are_usual(call, lead) and lead._handle.pager.is_short):
+    nbytes = shape.numel() * lead.itemsize
+    if not (is_alike and _are_usual(call, lead)) or has_room(lead._handle.pager, nbytes):
         return None
     return _derive(call, torch.empty(shape, dtype=lead.dtype, device="meta"))
 
@@ -164,11 +160,6 @@ def _depth(call: Call) -> int:
     return max(work.depth if isinstance(work := t._handle.pending, Derivation) else 0 for t in call.paged)
 
 
-def lacks_room(pager: Pager, nbytes: int) -> bool:
-    cache = pager.caches.host.arena if pager.device_cache is None else pager.device_cache
-    return pager.is_short or pager.caches.stats.paged_bytes + nbytes > cache.capacity
-
-
 def _sample(call: Call) -> torch.Tensor:
     """The result for no elements. It has the right type, and raises what the op would raise for its types."""
     sample: torch.Tensor = call.invoke(
@@ -180,9 +171,8 @@ def _sample(call: Call) -> torch.Tensor:
 def _derive(call: Call, layout: torch.Tensor) -> PagedTensor | None:
     lead = max(call.paged, key=torch.Tensor.numel)
     pager = lead._handle.pager
-    if not is_worth_paging(pager, layout) or layout.nbytes // layout.size(outermost_dim(layout)) > budget_of(
-        lead
-    ):
+    slice_bytes = layout.nbytes // layout.size(outermost_dim(layout))
+    if not is_worth_paging(pager, layout) or slice_bytes > budget_of(lead):
         return None
     handle = _new_handle(pager, Derivation(call, call.tensors, layout))
     return wrap(handle, layout, lead.device, lead._view_class)

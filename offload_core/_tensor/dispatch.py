@@ -24,7 +24,7 @@ from offload_core._tensor import (
 from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.layout import broadcasts_to
 from offload_core._tensor.lazy import head
-from offload_core._tensor.paged import PagedTensor, plain_alias
+from offload_core._tensor.paged import PagedTensor
 from offload_core._torch_private import Op
 
 Rule = Callable[[Call], Any]
@@ -179,7 +179,7 @@ def _collective(call: Call) -> Any:
     """It holds the memory that it is given until it is done. Weights and gradients would all stay so."""
     handles = [tensor._handle for tensor in call.paged]
     if all((h.is_buffer or h.block.kind is Kind.OTHER) and h.block.remote is None for h in handles):
-        return call.invoke([plain_alias(t) if isinstance(t, PagedTensor) else t for t in call.tensors])
+        return call.invoke([t._plain_alias() if isinstance(t, PagedTensor) else t for t in call.tensors])
     raise UnsupportedError(
         f"{op_name(call.op)} cannot run on a paged weight or its gradient: a collective goes on using memory after "
         "it returns. To train on several ranks, make the Engine after init_process_group(), and it averages the "

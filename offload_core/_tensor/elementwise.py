@@ -112,10 +112,7 @@ def random_fill(call: Call) -> Any:
 def for_each(call: Call) -> Any:
     """An elementwise op over lists of tensors, which may name every parameter at once."""
     paged = call.paged
-    is_ready = all(
-        not tensor.is_cpu and tensor._handle.pending is None and tensor._handle.block.remote is None
-        for tensor in paged
-    )
+    is_ready = all(not tensor.is_cpu and tensor._handle.pending is None for tensor in paged)
     # A device does in one launch what fits. New results are then plain, so they must be smaller still.
     is_small = bool(call.written) or fits(paged, budget_of(paged[0]) // 16)
     if not (is_ready and is_small and suit_one_op(paged, paged[0])):

@@ -15,7 +15,7 @@ from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind
 from offload_core._paging.pager import Pager
 from offload_core._process import fresh_zeros
-from offload_core._tensor.call import resident
+from offload_core._tensor.call import has_room, resident
 from offload_core._tensor.lazy.products import add_product
 from offload_core._tensor.lazy.tensor import as_matrix, is_lazy
 from offload_core._tensor.matmul import row_tiles
@@ -25,12 +25,13 @@ from offload_core._tensor.placing import Place, Placing
 
 
 def is_large(pager: Pager, weight: torch.Tensor) -> bool:
-    return weight.dim() == 2 and _placing(pager, pager.device).is_large(weight.nbytes)
+    return weight.dim() == 2 and _placing(pager, pager.device, weight.nbytes).is_large(weight.nbytes)
 
 
-def _placing(pager: Pager, device: torch.device) -> Placing:
+def _placing(pager: Pager, device: torch.device, nbytes: int) -> Placing:
     is_on_host, settings = device.type == "cpu", pager.settings
-    return Placing(settings.host_bytes if is_on_host else settings.device_bytes, is_on_host, pager.is_short)
+    budget_bytes = settings.host_bytes if is_on_host else settings.device_bytes
+    return Placing(budget_bytes, is_on_host, is_short_of_cache=not has_room(pager, nbytes))
 
 
 class LargeTensor(PagedTensor):
@@ -117,13 +118,13 @@ class _Linear(torch.autograd.Function):
 
 
 def _weight_gradient(weight: PagedTensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    place = _placing(weight._handle.pager, weight.device).of_product(weight.nbytes)
+    place = _placing(weight._handle.pager, weight.device, weight.nbytes).of_product(weight.nbytes)
     result = _zero_gradient(weight, "linear", place)
     if as_matrix(left.t()) is not None:
         return add_product(result, left, right)
     if isinstance(result, PagedTensor) and place is Place.TILES:
-        for _, start, length in row_tiles(result):
-            result[start : start + length] = left[start : start + length].mm(right)
+        for rows in row_tiles(result):
+            result[rows] = left[rows].mm(right)
         return result
     with resident("gradient", [result, left, right], [Access.OVERWRITE, Access.READ, Access.READ]) as plain:
         torch.mm(plain[1], plain[2], out=plain[0])
@@ -157,35 +158,22 @@ class _Embedding(torch.autograd.Function):
         sum_by_row = torch.ops.aten.embedding_dense_backward
         if torch.is_grad_enabled() or _torch_private.is_batched(upstream):
             return None, sum_by_row(upstream, indices, row_count, padding, by_frequency), None
-        handle = ctx.weight._handle
-        place = _placing(handle.pager, ctx.weight.device).of_rows(ctx.weight.nbytes)
+        pager, key, nbytes = ctx.weight._handle.pager, ctx.weight._handle.block.key, ctx.weight.nbytes
+        place = _placing(pager, ctx.weight.device, nbytes).of_rows(nbytes)
         if place is Place.CACHE:
-            handle.pager.make_room_on_device(ctx.weight.nbytes)
-            whole, stable_key = (
-                sum_by_row(upstream, indices, row_count, padding, by_frequency),
-                ("embedding", handle.block.key),
+            pager.make_room_on_device(nbytes)
+            whole = sum_by_row(upstream, indices, row_count, padding, by_frequency)
+            paged = paged_copy(
+                pager, whole, whole.device, kind=Kind.GRADIENTS, stable_key=("embedding", key), is_ours=True
             )
-            return (
-                None,
-                paged_copy(
-                    handle.pager,
-                    whole,
-                    whole.device,
-                    kind=Kind.GRADIENTS,
-                    stable_key=stable_key,
-                    is_ours=True,
-                ),
-                None,
-            )
+            return None, paged, None
         rows, positions = indices.long().unique(return_inverse=True)
         sums = sum_by_row(upstream, positions, len(rows), -1, by_frequency)
         gradient = _zero_gradient(ctx.weight, "embedding", place)
-        for _, start, length in (
-            row_tiles(gradient) if isinstance(gradient, PagedTensor) else [(0, 0, row_count)]
-        ):
-            inside = (rows >= start) & (rows < start + length) & (rows != padding)
+        for tile in row_tiles(gradient) if isinstance(gradient, PagedTensor) else [slice(0, row_count)]:
+            inside = (rows >= tile.start) & (rows < tile.stop) & (rows != padding)
             if inside.any():
-                gradient[start : start + length].index_copy_(0, rows[inside] - start, sums[inside])
+                gradient[tile].index_copy_(0, rows[inside] - tile.start, sums[inside])
         return None, gradient, None
 
 

@@ -1,10 +1,16 @@
 """Arithmetic on shapes and strides."""
 
+import itertools
 import math
+from collections.abc import Iterator
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 CPU = torch.device("cpu")
+# Row numbers stay on the host, and reach a device only as the bounds of slices, so nothing waits for it.
+Rows = NDArray[np.int64]
 
 
 def first_byte(tensor: torch.Tensor) -> int:
@@ -58,6 +64,17 @@ def outermost_dim(tensor: torch.Tensor) -> int:
     """The dimension whose slices lie apart in memory, counted from the end so that it broadcasts."""
     sizes, strides = tensor.shape, tensor.stride()
     return max(range(-tensor.dim(), 0), key=lambda dim: strides[dim] if sizes[dim] > 1 else -1)
+
+
+def slices(start: int, stop: int, length: int) -> list[slice]:
+    return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
+
+
+def runs(rows: Rows) -> Iterator[tuple[slice, slice]]:
+    """For each run of consecutive rows: where it is in the list, and which rows it has."""
+    bounds = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    for start, stop in itertools.pairwise(bounds):
+        yield slice(start, stop), slice(int(rows[start]), int(rows[start]) + stop - start)
 
 
 def flattened(tensor: torch.Tensor) -> torch.Tensor:

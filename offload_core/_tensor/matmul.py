@@ -1,13 +1,12 @@
 """Matrix products that need only part of a paged operand at a time."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from offload_core._tensor.call import Call, budget_of, fits, footprint, op_name, run
-from offload_core._tensor.layout import outermost_dim
+from offload_core._tensor.layout import outermost_dim, slices
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.tiles import tile_bytes_in
 
@@ -23,14 +22,12 @@ def product(call: Call) -> Any:
         result = torch.stack([torch.mm(left[index], right[index]) for index in range(len(left))])
     elif right.dim() == 1:
         result = torch.mm(left, right.unsqueeze(1)).squeeze(1)
-    elif len(pieces := list(row_tiles(largest))) == 1:
+    elif len(tiles := row_tiles(largest)) == 1:
         return run(call)
-    elif largest is left and pieces[0][0] == -2:
-        return _side_by_side(call, pieces, dim=-2)
-    elif largest is right and pieces[0][0] == -1:
-        return _side_by_side(call, pieces, dim=-1)
+    elif outermost_dim(largest) == (-2 if largest is left else -1):
+        return _side_by_side(call, tiles, of_left=largest is left)
     else:
-        result = _sum_of_parts(left, right, pieces)
+        result = _sum_of_parts(left, right, tiles)
     if addend:
         result = result.mul_(call.argument("alpha"))
         if call.argument("beta") != 0:
@@ -62,14 +59,13 @@ def matrix_tile_bytes(budget_bytes: int) -> int:
     return 2 * tile_bytes_in(budget_bytes)
 
 
-def row_tiles(matrix: PagedTensor) -> Iterator[tuple[int, int, int]]:
-    """Arguments for `narrow` that cut the matrix along its rows in memory, at page boundaries if possible."""
+def row_tiles(matrix: PagedTensor) -> list[slice]:
+    """Cuts the matrix along its rows in memory, at page boundaries if possible."""
     dim = outermost_dim(matrix)
     page_bytes = matrix._handle.block.page_bytes
     wanted_bytes = max(matrix_tile_bytes(budget_of(matrix)) // page_bytes, 1) * page_bytes
     rows = max(wanted_bytes // max(matrix.stride(dim) * matrix.itemsize, 1), 1)
-    for start in range(0, matrix.size(dim), rows):
-        yield dim, start, min(rows, matrix.size(dim) - start)
+    return slices(0, matrix.size(dim), rows)
 
 
 def _are_conformable(call: Call, left: torch.Tensor, right: torch.Tensor) -> bool:
@@ -85,26 +81,23 @@ def _are_conformable(call: Call, left: torch.Tensor, right: torch.Tensor) -> boo
     )
 
 
-def _side_by_side(call: Call, pieces: list[tuple[int, int, int]], dim: int) -> torch.Tensor:
+def _side_by_side(call: Call, tiles: list[slice], *, of_left: bool) -> torch.Tensor:
     """Each tile gives its own rows, or columns, of the result."""
     *addend, left, right = call.tensors
     result = torch.empty(left.size(0), right.size(1), dtype=left.dtype, device=left.device)
-    for piece in pieces:
-        factors = [left.narrow(*piece), right] if dim == -2 else [left, right.narrow(*piece)]
-        result.narrow(*piece).copy_(
-            call.invoke([*(a.expand_as(result).narrow(*piece) for a in addend), *factors])
-        )
+    for tile in tiles:
+        rows, columns = (tile, slice(None)) if of_left else (slice(None), tile)
+        addends = [tensor.expand_as(result)[rows, columns] for tensor in addend]
+        result[rows, columns] = call.invoke([*addends, left[rows], right[:, columns]])
     return result
 
 
-def _sum_of_parts(
-    left: torch.Tensor, right: torch.Tensor, pieces: list[tuple[int, int, int]]
-) -> torch.Tensor:
+def _sum_of_parts(left: torch.Tensor, right: torch.Tensor, tiles: list[slice]) -> torch.Tensor:
     """The tiles divide the inner dimension. Half precision adds up in fp32, as torch's kernels do."""
     dtype = torch.promote_types(left.dtype, torch.float32) if left.is_floating_point() else left.dtype
     result = torch.zeros(left.size(0), right.size(1), dtype=dtype, device=left.device)
-    for _, start, length in pieces:
-        factors = [left.narrow(1, start, length), right.narrow(0, start, length)]
+    for tile in tiles:
+        factors = [left[:, tile], right[tile]]
         if dtype != left.dtype:
             factors = [torch.empty(f.shape, dtype=dtype, device=f.device).copy_(f) for f in factors]
         result += torch.mm(*factors)

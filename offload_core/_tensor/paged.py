@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,10 +16,11 @@ from offload_core._errors import UnsupportedError
 from offload_core._paging.block import Access, Block, Kind, Origin, Span, Window
 from offload_core._paging.handle import Handle, Refusal, adopted_block, new_absent_block, new_block
 from offload_core._paging.pager import Pager
+from offload_core._tensor import norms
 from offload_core._tensor.addresses import held_by_call, is_asked_by_saver
 from offload_core._tensor.layout import byte_range, first_byte, flat_bytes, is_dense
 from offload_core._tensor.passes import note_use, untraced
-from offload_core._tensor.sharing import Sharing, split_of
+from offload_core._tensor.sharing import Sharing
 from offload_core._torch_private import Op
 
 _OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient", "_sharing", "_take_gradient")
@@ -27,19 +28,29 @@ _OWN_ATTRIBUTES = ("_handle", "_is_param", "_pages_gradient", "_sharing", "_take
 _MAX_COPIED_FOR_PRINTING = 1 << 22
 
 
-class StandIn(torch.Tensor):
-    """A tensor of ours that is not paged, and has no memory until that is asked for."""
+class Wrapper(torch.Tensor):
+    """What paged and lazy tensors have in common: a true layout, and no memory of their own."""
 
-    def plain(self) -> torch.Tensor:
-        """A plain tensor that shares its bytes from now on."""
+    def _plain_alias(self) -> torch.Tensor:
+        """A plain tensor on the same device that shares its bytes for as long as it lives."""
         raise NotImplementedError
 
+    def __float__(self) -> float:
+        # `torch.tensor([wrapper[0]])` calls this with subclass dispatch switched off.
+        with _torch_private.with_subclass_dispatch():
+            return super().__float__()
 
-class PagedTensor(torch.Tensor):
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+
+
+class PagedTensor(Wrapper):
     _handle: Handle
     _view_class: ClassVar[type[PagedTensor]]  # of its views and copies
     _own_class: ClassVar[type[torch.Tensor] | None] = None  # the subclass of Parameter that it stands for
-    _dispatch: ClassVar[Callable[[Op, Sequence[Any], dict[str, Any]], Any]]  # the package sets it
+    # The package sets these two.
+    _dispatch: ClassVar[Callable[[Op, Sequence[Any], dict[str, Any]], Any]]
+    _page_gradient_of: ClassVar[Callable[[PagedTensor], None]]
     _is_param = False  # what `isinstance(tensor, nn.Parameter)` asks of a subclass
     _pages_gradient = False
     _sharing: Sharing | None = None
@@ -59,6 +70,9 @@ class PagedTensor(torch.Tensor):
     ) -> Any:
         return PagedTensor._dispatch(op, args, kwargs or {})
 
+    def _plain_alias(self) -> torch.Tensor:
+        return plain_over(Window(_real_storage(self), 0), self)
+
     @property
     def data(self) -> torch.Tensor:
         return _torch_private.get_data(self)
@@ -67,12 +81,11 @@ class PagedTensor(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
-        value = value.plain() if isinstance(value, StandIn) else value
-        paged = (
-            value
-            if isinstance(value, PagedTensor)
-            else adopt(self._handle.pager, value, self._handle.block.kind)
-        )
+        if isinstance(value, PagedTensor):
+            paged = value
+        else:
+            plain = value._plain_alias() if isinstance(value, Wrapper) else value
+            paged = adopt(self._handle.pager, plain, self._handle.block.kind)
         paged._handle.store()
         _torch_private.set_data(self, paged)
         paged._handle.is_buffer |= self._handle.is_buffer
@@ -99,7 +112,7 @@ class PagedTensor(torch.Tensor):
         super().requires_grad_(mode)
         if self.is_leaf:
             self._handle.store()
-            page_gradient_of(self)  # `nn.Parameter(paged)` comes through here
+            PagedTensor._page_gradient_of(self)  # `nn.Parameter(paged)` comes through here
         return self
 
     @untraced
@@ -143,11 +156,6 @@ class PagedTensor(torch.Tensor):
     def apply_(self, function: Callable[..., Any]) -> torch.Tensor:
         return self.copy_(plain_copy(self).apply_(function))
 
-    def __float__(self) -> float:
-        # `torch.tensor([paged[0]])` calls this with subclass dispatch switched off.
-        with _torch_private.with_subclass_dispatch():
-            return super().__float__()
-
     def is_shared(self) -> bool:
         return False
 
@@ -158,7 +166,7 @@ class PagedTensor(torch.Tensor):
         )
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return plain_alias(self).requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+        return self._plain_alias().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def __dlpack_device__(self) -> Any:
         return torch.empty(0, device=self.device).__dlpack_device__()
@@ -173,9 +181,6 @@ class PagedTensor(torch.Tensor):
             return f"{repr(plain)[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
         return repr(_dress_like(self, plain))
 
-    def __format__(self, format_spec: str) -> str:
-        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as a plain tensor on the host, which loads without this library."""
         plain = _dress_like(self, _on_host(self))
@@ -186,7 +191,7 @@ class PagedTensor(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
         if id(self._handle) not in memo:  # views of one block stay views of one copy
-            memo[id(self._handle)] = (_copy_block(self), self._handle)
+            memo[id(self._handle)] = (copy_block(self, self._handle.pager, self.device), self._handle)
         twin = view_of(self, self, handle=memo[id(self._handle)][0])
         memo[id(self)] = twin
         twin.__class__, twin._is_param = type(self), self._is_param
@@ -273,8 +278,7 @@ def new_paged(
 
 def absent_like(tensor: PagedTensor, refusal: Refusal) -> PagedTensor:
     """A tensor that takes no memory or swap space, and raises if it is used before it is overwritten."""
-    is_its_own_layout = is_whole_block(tensor) and not (tensor.is_conj() or tensor.is_neg())
-    layout = tensor if is_its_own_layout else torch.empty_like(meta_like(tensor))
+    layout = torch.empty_like(meta_like(tensor))
     handle = new_absent_block(tensor._handle.pager, layout.nbytes, layout.shape, layout.itemsize, refusal)
     return wrap(handle, layout, tensor.device)
 
@@ -302,9 +306,15 @@ def plain_copy(tensor: PagedTensor, device: torch.device | None = None) -> torch
         return torch.empty_like(meta_like(tensor), device=device or tensor.device).copy_(tensor)
 
 
-def plain_alias(tensor: PagedTensor) -> torch.Tensor:
-    """A plain tensor on the same device that shares the paged one's bytes for as long as it lives."""
-    return plain_over(Window(_real_storage(tensor), 0), tensor)
+def copy_block(tensor: PagedTensor, pager: Pager, side: torch.device, origin: Origin | None = None) -> Handle:
+    """A new block with the bytes of the tensor's. They are copied on `side`, unless they are at `origin`."""
+    old, block = tensor._handle, tensor._handle.block
+    new = new_block(pager, block.nbytes, tensor.shape, tensor.itemsize, kind=block.kind, origin=origin)
+    new.is_buffer = old.is_buffer
+    if origin is None:
+        everything = torch.empty(block.nbytes, dtype=torch.uint8, device="meta")
+        wrap(new, everything, side).copy_(wrap(old, everything, side))
+    return new
 
 
 def adopt(pager: Pager, plain: torch.Tensor, kind: Kind) -> PagedTensor:
@@ -356,60 +366,12 @@ def is_worth_paging(pager: Pager, tensor: torch.Tensor) -> bool:
     return tensor.nbytes >= max(pager.settings.min_paged_bytes, 1)
 
 
-def page_gradient_of(tensor: PagedTensor) -> None:
-    """Have the leaf's gradient paged as soon as it is complete, whenever it comes to have one."""
-    if tensor._pages_gradient or not (tensor.is_floating_point() or tensor.is_complex()):
-        return
-    required, tensor.requires_grad = tensor.requires_grad, True  # torch takes the hook only then
-    _torch_private.prepend_post_accumulate_hook(tensor, _page_gradient)  # so that others see the paged one
-    tensor.requires_grad, tensor._pages_gradient = required, True
-
-
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
-@untraced
-def _page_gradient(parameter: torch.Tensor) -> None:
-    gradient = parameter.grad
-    if not isinstance(parameter, PagedTensor) or gradient is None:
-        return
-    parameter._handle.has_had_gradient = True
-    if split_of(parameter) is not None:
-        return
-    is_final = parameter._sharing is None  # or it has yet to be averaged
-    if is_final and parameter._take_gradient is not None and parameter._take_gradient(parameter):
-        return
-    pager, key = parameter._handle.pager, parameter._handle.block.key
-    if isinstance(gradient, PagedTensor):
-        paged = gradient
-        paged._handle.block.kind = Kind.GRADIENTS
-        # A sum of several batches. Taking its norm later could cost an upload.
-        has_norm = is_whole_block(paged) and all(page.buffer for page in paged._handle.block.pages)
-        has_norm = has_norm and paged.nbytes <= pager.settings.device_bytes and not paged.requires_grad
-    elif is_ordinary(gradient) and not gradient.requires_grad and gradient.numel():
-        has_norm, stable_key = is_dense(gradient), ("gradient", key)
-        # A copy: autograd may have given the same memory to another weight, or taken it from the program.
-        paged = paged_copy(pager, gradient, gradient.device, kind=Kind.GRADIENTS, stable_key=stable_key)
-        parameter.grad = paged
-    else:
-        return
-    if has_norm:
-        note_norm(paged, gradient)
-
-
 def note_norm(gradient: PagedTensor, values: torch.Tensor) -> None:
-    """By the very op that is expected to ask for it, since each adds up in its own order."""
-    handle = gradient._handle
-    if handle.pager.norm_form is None:
-        return
-    is_foreach, dtype = cast(tuple[bool, torch.dtype | None], handle.pager.norm_form)
-    if dtype is not None and torch.promote_types(values.dtype, dtype) != dtype:
-        dtype = None
-    if is_foreach:
-        handle.norm = (True, dtype), torch.ops.aten._foreach_norm.Scalar([values], 2, dtype)[0]
-    else:
-        handle.norm = (False, dtype), torch.linalg.vector_norm(values, dtype=dtype)
+    norms.remember(gradient._handle, values)
 
 
 def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:
@@ -448,25 +410,12 @@ def _dress_like(tensor: PagedTensor, plain: torch.Tensor) -> torch.Tensor:
     return plain.requires_grad_(tensor.requires_grad)
 
 
-def _copy_block(tensor: PagedTensor) -> Handle:
-    block, pager = tensor._handle.block, tensor._handle.pager
-    handle = new_block(pager, block.nbytes, tensor.shape, tensor.itemsize, kind=block.kind)
-    handle.is_buffer = tensor._handle.is_buffer
-    everything = torch.empty(block.nbytes, dtype=torch.uint8, device="meta")
-    view_of(tensor, everything, handle).copy_(view_of(tensor, everything))
-    return handle
-
-
 def _prepare_set_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
     """`plain.data = paged` copies the wrapper's own storage, so first make that storage real."""
-    if not all(isinstance(t, PagedTensor | StandIn) or has_plain_bytes(t) for t in (tensor, source)):
+    if not all(isinstance(t, Wrapper) or has_plain_bytes(t) for t in (tensor, source)):
         return False
-    if isinstance(tensor, StandIn):
-        return True
-    if isinstance(source, StandIn):
-        _torch_private.set_data(source, source.plain())
-    if not isinstance(tensor, PagedTensor) and isinstance(source, PagedTensor):
-        _torch_private.set_data(source, plain_alias(source))
+    if isinstance(source, Wrapper) and not isinstance(tensor, Wrapper):
+        _torch_private.set_data(source, source._plain_alias())
     return True
 
 

@@ -16,7 +16,10 @@ from offload_core._torch_private import after_backward, in_backward, is_transfor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_backward_ends: "weakref.WeakKeyDictionary[Pager, weakref.ref[_BackwardEnd]]" = weakref.WeakKeyDictionary()
+_in_backward: weakref.WeakSet[Pager] = weakref.WeakSet()
+_watched: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Pager]] = weakref.WeakKeyDictionary()
+# Each hears where a watched module's forward pass begins or ends: the pager, the module's id, and which of the two.
+listeners: list[Callable[[Pager, int, bool], None]] = []
 
 
 def untraced(function: F) -> F:
@@ -28,11 +31,8 @@ def untraced(function: F) -> F:
 def note_use(pager: Pager, op: Hashable) -> Hashable:
     """The label under which a use is recorded: the same op is a different use in another phase."""
     backward = in_backward()
-    if backward and not _is_watching_backward(pager):
-        end = _BackwardEnd(pager)
-        _backward_ends[pager] = weakref.ref(end)
-        after_backward(end)
-        pager.timeline.begin_pass(Pass("backward"))
+    if backward and pager not in _in_backward:
+        _watch_backward(pager)
     return op, backward, torch.is_grad_enabled()
 
 
@@ -47,25 +47,21 @@ def is_watched(module: torch.nn.Module) -> bool:
     return module in _watched
 
 
-_watched: weakref.WeakKeyDictionary[torch.nn.Module, weakref.WeakSet[Pager]] = weakref.WeakKeyDictionary()
+def _watch_backward(pager: Pager) -> None:
+    def callback() -> None:
+        end_once()
+
+    # A backward pass that raises drops its callbacks instead of calling them.
+    end_once = weakref.finalize(callback, _end_backward, pager)
+    end_once.atexit = False
+    _in_backward.add(pager)
+    after_backward(callback)
+    pager.timeline.begin_pass(Pass("backward"))
 
 
-def _is_watching_backward(pager: Pager) -> bool:
-    reference = _backward_ends.get(pager)
-    end = reference() if reference is not None else None
-    return end is not None and end.pager is not None
-
-
-class _BackwardEnd:
-    def __init__(self, pager: Pager) -> None:
-        self.pager: Pager | None = pager
-
-    def __call__(self) -> None:
-        pager, self.pager = self.pager, None
-        if pager is not None:
-            pager.passes.end(Pass("backward"))
-
-    __del__ = __call__  # a backward pass that raises drops its callbacks instead of calling them
+def _end_backward(pager: Pager) -> None:
+    _in_backward.discard(pager)
+    pager.passes.end(Pass("backward"))
 
 
 class ModuleHook:
@@ -85,9 +81,14 @@ class _ForwardHook(ModuleHook):
 
     @untraced
     def __call__(self, _: object, args: tuple[Any, ...], kwargs_or_result: Any) -> None:
-        pager = self._pager()
-        if pager is None or not pager.is_usable or in_backward() or is_transform_active():
+        if (pager := self._pager()) is None:
             return
+        if pager.is_usable and not (in_backward() or is_transform_active()):
+            self._tell(pager, args, kwargs_or_result)
+        for listener in listeners:
+            listener(pager, self._module_id, self._begins)
+
+    def _tell(self, pager: Pager, args: tuple[Any, ...], kwargs_or_result: Any) -> None:
         if self._begins and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise UnsupportedError(
                 "torch.jit.trace would keep the addresses of paged weights, which move. Trace a plain copy."

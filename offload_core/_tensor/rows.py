@@ -1,12 +1,12 @@
 """Lookups that read only the rows they name: `embedding`, `embedding_bag`, `index_select`, `table[ids]`."""
 
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from offload_core._tensor.call import Call, budget_of, fits, op_name, run
-from offload_core._tensor.layout import CPU, first_byte
+from offload_core._tensor.layout import CPU, Rows, first_byte, runs
 from offload_core._tensor.paged import PagedTensor, plain_copy
 
 _MAX_MODE = 2
@@ -33,7 +33,7 @@ def look_up(call: Call) -> Any:
         return run(call)
     table._handle.block.rows_were_read = True
     # The same op on a table of just those rows gives the same numbers.
-    return run(call, [_read_rows(table, rows.tolist()), positions.to(indices), *call.tensors[2:]])
+    return run(call, [_read_rows(table, np.array(rows.tolist())), positions.to(indices), *call.tensors[2:]])
 
 
 def _names_rows(call: Call) -> bool:
@@ -67,22 +67,13 @@ def _is_better_held_whole(table: PagedTensor, indices: torch.Tensor) -> bool:
     return not pager.is_short or table._handle.pending is not None or not (is_generating or pager.uses_disk)
 
 
-def _read_rows(table: PagedTensor, rows: list[int]) -> torch.Tensor:
+def _read_rows(table: PagedTensor, rows: Rows) -> torch.Tensor:
     gathered = torch.empty(len(rows), *table.shape[1:], dtype=table.dtype, device=CPU)
     memory = gathered.view(len(rows), -1).view(torch.uint8)
     offset, row_bytes = first_byte(table), memory.size(1)
-    pieces = [(offset + rows[start] * row_bytes, memory[start:stop].view(-1)) for start, stop in _runs(rows)]
+    pieces = [(offset + own.start * row_bytes, memory[place].view(-1)) for place, own in runs(rows)]
     table._handle.bring_up_to_date()
     table._handle.pager.read(table._handle.block, pieces)
     if table.is_cpu:
         return gathered
     return table._handle.pager.upload(memory.view(-1)).view(table.dtype).view(gathered.shape)
-
-
-def _runs(rows: list[int]) -> Iterator[tuple[int, int]]:
-    """Index ranges over which the sorted rows are consecutive."""
-    start = 0
-    for index in range(1, len(rows) + 1):
-        if index == len(rows) or rows[index] != rows[index - 1] + 1:
-            yield start, index
-            start = index

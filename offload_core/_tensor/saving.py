@@ -17,7 +17,7 @@ import torch
 from offload_core import _torch_private
 from offload_core._paging.pager import Pager
 from offload_core._tensor.activations import Activations, Saved
-from offload_core._tensor.passes import ModuleHook, untraced
+from offload_core._tensor.passes import listeners, watch_forward
 from offload_core._torch_private import SavingHooks
 
 # Between two looks at the memory, a pass is taken to save at most this much for each element that reaches a weight.
@@ -35,7 +35,6 @@ class _Saving:
         pager.passes.at_end = self.activations.settle
         self.activations.limit_bytes = pager.settings.activation_bytes or 0
         self.is_needed = pager.settings.activation_bytes is not None
-        self.modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.safe_inputs, self.next_poll = 0, 0.0
 
 
@@ -63,10 +62,7 @@ _savings: weakref.WeakKeyDictionary[Pager, _Saving] = weakref.WeakKeyDictionary(
 def watch_saving(pager: Pager, module: torch.nn.Module) -> None:
     if pager not in _savings:
         _savings[pager] = _Saving(pager)
-    if module not in _savings[pager].modules:
-        _savings[pager].modules.add(module)
-        module.register_forward_pre_hook(_Hook(pager, id(module), begins=True))
-        module.register_forward_hook(_Hook(pager, id(module), begins=False), always_call=True)
+    watch_forward(pager, module)
 
 
 def look_at_memory(pager: Pager, input_numel: int = 0) -> None:
@@ -89,24 +85,14 @@ def _room(forward: _Forward) -> int:
     return max(forward.pager.activation_budget.room() - _TRANSIENT_BYTES_PER_INPUT * forward.largest_input, 0)
 
 
-class _Hook(ModuleHook):
-    def __init__(self, pager: Pager, module_id: int, *, begins: bool) -> None:
-        self._pager = weakref.ref(pager)
-        self._module_id = module_id
-        self._begins = begins
-
-    @untraced
-    def __call__(self, *_: object) -> None:
-        # A pass that Ctrl-C has cut short gets no call at its end.
-        forward = _current.forward
-        if forward is not None and (
-            forward.module_id == self._module_id or not _is_running(forward.module_id)
-        ):
-            _end(forward)
-        if self._begins and _current.forward is None and torch.is_grad_enabled():
-            pager = self._pager()
-            if pager is not None and pager.is_usable and not _torch_private.in_backward():
-                _begin(pager, self._module_id)
+def _at_edge(pager: Pager, module_id: int, begins: bool) -> None:
+    # A pass that Ctrl-C has cut short gets no call at its end.
+    forward = _current.forward
+    if forward is not None and (forward.module_id == module_id or not _is_running(forward.module_id)):
+        _end(forward)
+    is_outermost = begins and _current.forward is None
+    if is_outermost and torch.is_grad_enabled() and pager.is_usable and not _torch_private.in_backward():
+        _begin(pager, module_id)
 
 
 def _is_running(module_id: int) -> bool:
@@ -168,5 +154,6 @@ def _unpack(_: Pager, activations: Activations, outer: SavingHooks | None, packe
     return value if outer is None else outer[1](value)
 
 
+listeners.append(_at_edge)
 _torch_private.never_compile(_pack)
 _torch_private.never_compile(_unpack)

@@ -10,15 +10,9 @@ from offload_core import _torch_private
 from offload_core._errors import OffloadError
 from offload_core._paging.block import Kind
 from offload_core._paging.pager import Pager
+from offload_core._tensor.gradients import page_gradient_of
 from offload_core._tensor.large import LargeTensor, is_large
-from offload_core._tensor.paged import (
-    PagedTensor,
-    adopt,
-    is_worth_paging,
-    own_class,
-    page_gradient_of,
-    user_attributes,
-)
+from offload_core._tensor.paged import PagedTensor, adopt, is_worth_paging, own_class, user_attributes
 from offload_core._tensor.weights import is_pageable, with_parts
 
 # Whatever `min_paged_bytes` says, code books and statistics that are smaller than a block of the disk stay plain.

@@ -27,13 +27,13 @@ def tile_bytes_in(budget_bytes: int, *, on_device: bool = False) -> int:
 
 
 def suit_one_op(tensors: Sequence[torch.Tensor], lead: PagedTensor, *, on_host: bool = False) -> bool:
-    """Whether there is no need for tiles. A device that pages needs small ops to overlap with its copies."""
-    budget_bytes = budget_of(lead, on_host=on_host)
+    """Whether there is no need for tiles. A device with no room to spare needs them to overlap with its copies."""
+    budget_bytes, handle = budget_of(lead, on_host=on_host), lead._handle
+    if on_host or lead.is_cpu:
+        return fits(tensors, budget_bytes // 4)
     # The ranks must cut a partitioned tensor alike, however full each one's cache is.
-    is_cut_small = lead._handle.pager.is_short or lead._handle.block.remote is not None
-    if not (on_host or lead.is_cpu) and is_cut_small:
-        return fits(tensors, tile_bytes_in(budget_bytes, on_device=True))
-    return fits(tensors, budget_bytes // 4)
+    spare_bytes = min(handle.pager.spare_bytes, budget_bytes // 4) if handle.block.remote is None else 0
+    return fits(tensors, max(tile_bytes_in(budget_bytes, on_device=True), spare_bytes))
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

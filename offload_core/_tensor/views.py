@@ -10,7 +10,7 @@ from offload_core import _torch_private
 from offload_core._errors import UnsupportedError
 from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.layout import byte_range
-from offload_core._tensor.paged import PagedTensor, adopt, meta_like, plain_alias, view_of, wrap
+from offload_core._tensor.paged import PagedTensor, adopt, meta_like, view_of, wrap
 from offload_core._torch_private import Op
 
 # By identity here and in `dispatch`, because an op hashes in Python.
@@ -70,7 +70,7 @@ def set_(call: Call) -> torch.Tensor:
     """Point a tensor at other bytes; either side may be paged."""
     tensor, *rest = call.args
     if not isinstance(tensor, PagedTensor):
-        result: torch.Tensor = call.invoke([tensor, plain_alias(rest[0])])
+        result: torch.Tensor = call.invoke([tensor, rest[0]._plain_alias()])
         return result
     source = rest[0] if rest else None
     if not isinstance(source, PagedTensor):

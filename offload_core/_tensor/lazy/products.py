@@ -1,7 +1,6 @@
 """Products with a lazy factor: the two that a head's backward pass takes of the logits' gradient."""
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from offload_core import _torch_private
 from offload_core._sizes import MIB
 from offload_core._tensor.call import Call
+from offload_core._tensor.layout import slices
 from offload_core._tensor.lazy.recipes import Recipe, Sweep
 from offload_core._tensor.lazy.tensor import as_matrix, computing, is_lazy
 from offload_core._tensor.matmul import row_tiles
@@ -79,14 +79,14 @@ def add_product(zeros: torch.Tensor, left: torch.Tensor, right: torch.Tensor) ->
     return zeros
 
 
-def _parts(total: torch.Tensor, batch_rows: int) -> Iterator[slice]:
+def _parts(total: torch.Tensor, batch_rows: int) -> list[slice]:
     if isinstance(total, PagedTensor):
-        return (slice(start, start + length) for _, start, length in row_tiles(total))
+        return row_tiles(total)
     if total.is_cpu:
         rows = _MAX_HOST_PART_BYTES // (total.itemsize * max(total.size(1), batch_rows))
     else:
         rows = _MAX_DEVICE_PART_BYTES // (total.itemsize * total.size(1))
-    return (slice(start, start + max(rows, 1)) for start in range(0, len(total), max(rows, 1)))
+    return slices(0, len(total), max(rows, 1))
 
 
 def _accumulate(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

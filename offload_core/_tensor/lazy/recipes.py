@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from offload_core._tensor.call import Call, budget_of, fits, run
+from offload_core._tensor.layout import Rows, runs, slices
 from offload_core._tensor.matmul import row_tiles
 from offload_core._tensor.paged import PagedTensor
 from offload_core._tensor.snapshot import compact_copy, snapshot
 
-# Row numbers stay on the host, and reach a device only as the bounds of slices, so nothing waits for it.
-Rows = NDArray[np.int64]
 Fetch = Callable[["Recipe", Rows], torch.Tensor]
 _MM, _ADDMM = torch.ops.aten.mm.default, torch.ops.aten.addmm.default
 
@@ -129,7 +126,7 @@ class Product(Recipe):
         self.weight.outlives_engine = True
         self._inputs = compact_copy(inputs)
         self._bias = None if bias is None else compact_copy(bias)
-        self._columns = [] if fits([weight], budget_of(weight)) else [tile[1:] for tile in row_tiles(weight)]
+        self._columns = [] if fits([weight], budget_of(weight)) else row_tiles(weight)
         self._last_batch: tuple[int, torch.Tensor] | None = None
 
     def evaluate(self, rows: Rows, fetch: Fetch) -> torch.Tensor:
@@ -146,8 +143,8 @@ class Product(Recipe):
         inputs = self._inputs[index * self.tiling.batch_rows :][: self.tiling.batch_rows]
         if self._columns:
             batch = self.empty(len(inputs))
-            for start, length in self._columns:
-                batch[:, start : start + length] = self._multiply(inputs, slice(start, start + length))
+            for columns in self._columns:
+                batch[:, columns] = self._multiply(inputs, columns)
         else:
             batch = self._multiply(inputs, slice(None))
         self._last_batch = index, batch
@@ -175,10 +172,10 @@ class Sweep:
         self._shared: dict[tuple[Recipe, bytes], torch.Tensor] = {}
 
     def tiles(self) -> list[slice]:
-        return _cut(0, self._root.height, self._root.tiling.tile_rows)
+        return slices(0, self._root.height, self._root.tiling.tile_rows)
 
     def batches(self) -> list[slice]:
-        return _cut(0, self._root.height, self._root.tiling.batch_rows)
+        return slices(0, self._root.height, self._root.tiling.batch_rows)
 
     def evaluate(self, span: slice) -> torch.Tensor:
         """The result must not be written to."""
@@ -191,7 +188,7 @@ class Sweep:
 
     def copy(self, span: slice) -> torch.Tensor:
         result = self._root.empty(span.stop - span.start)
-        for tile in _cut(span.start, span.stop, self._root.tiling.tile_rows):
+        for tile in slices(span.start, span.stop, self._root.tiling.tile_rows):
             result[tile.start - span.start : tile.stop - span.start] = self.evaluate(tile)
         return result
 
@@ -209,19 +206,8 @@ class Sweep:
         return self._shared[key]
 
 
-def _cut(start: int, stop: int, length: int) -> list[slice]:
-    return [slice(first, min(first + length, stop)) for first in range(start, stop, length)]
-
-
-def _runs(rows: Rows) -> Iterator[tuple[slice, slice]]:
-    """For each run of consecutive rows: where it is in the list, and which rows it has."""
-    bounds = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
-    for start, stop in itertools.pairwise(bounds):
-        yield slice(start, stop), slice(int(rows[start]), int(rows[start]) + stop - start)
-
-
 def _take(matrix: torch.Tensor, rows: Rows) -> torch.Tensor:
-    parts = [matrix[span] for _, span in _runs(rows)]
+    parts = [matrix[span] for _, span in runs(rows)]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -234,7 +220,7 @@ def _merge(
     for source in np.unique(sources).tolist():
         places = np.flatnonzero(sources == source)
         part = fetch(source, rows[places])
-        for within, span in _runs(places):
+        for within, span in runs(places):
             result[span] = part[within]
         del part  # it may be a view of a whole batch
     return result

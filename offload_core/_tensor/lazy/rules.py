@@ -92,7 +92,7 @@ def _on_whole(call: Call) -> Any:
     result = call.invoke(plain)
     originals = {id(own): tensor for own, tensor in zip(plain, call.tensors, strict=True)}
     for own, tensor in zip(plain, call.tensors, strict=True):
-        if isinstance(tensor, LazyTensor) and not only_reads and not own.is_set_to(tensor.plain()):
+        if isinstance(tensor, LazyTensor) and not only_reads and not own.is_set_to(tensor._plain_alias()):
             moved = over_plain(own)  # by `t_`, `resize_` or `set_`
             _torch_private.set_layout(tensor, moved)
             tensor._storage = moved._storage
@@ -111,4 +111,4 @@ def _plain(tensor: torch.Tensor, only_reads: bool) -> torch.Tensor:
         return torch.empty_like(meta_like(tensor), device=tensor.device).copy_(
             evaluate(matrix).view(tensor.shape)
         )
-    return tensor.plain()
+    return tensor._plain_alias()

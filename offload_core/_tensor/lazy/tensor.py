@@ -13,8 +13,9 @@ import torch
 
 from offload_core import _torch_private
 from offload_core._paging.block import Window
-from offload_core._tensor.lazy.recipes import Mapped, Recipe, Rows, Sweep, pick
-from offload_core._tensor.paged import PagedTensor, StandIn, plain_alias, plain_over
+from offload_core._tensor.layout import Rows
+from offload_core._tensor.lazy.recipes import Mapped, Recipe, Sweep, pick
+from offload_core._tensor.paged import PagedTensor, Wrapper, plain_over
 from offload_core._tensor.passes import untraced
 from offload_core._torch_private import Op
 
@@ -63,14 +64,14 @@ def _of_plain(name: str) -> Callable[..., Any]:
 
     @untraced
     def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-        plain = self.plain().requires_grad_(self.requires_grad)
+        plain = self._plain_alias().requires_grad_(self.requires_grad)
         result = getattr(plain, name)(*args, **kwargs)
         return self if result is plain else result
 
     return method
 
 
-class LazyTensor(StandIn):
+class LazyTensor(Wrapper):
     _storage: Storage
     # The package sets these.
     _call_function: ClassVar[Callable[..., Any]]
@@ -101,7 +102,7 @@ class LazyTensor(StandIn):
         content = self._storage.content
         return content if isinstance(content, Recipe) else None
 
-    def plain(self) -> torch.Tensor:
+    def _plain_alias(self) -> torch.Tensor:
         return plain_over(Window(self._storage.memory(), 0), self)
 
     @property
@@ -112,7 +113,7 @@ class LazyTensor(StandIn):
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
-        value = plain_alias(value) if isinstance(value, PagedTensor) else value
+        value = value._plain_alias() if isinstance(value, PagedTensor) else value
         source = value if isinstance(value, LazyTensor) else over_plain(value)
         _torch_private.set_data(self, source)
         self._storage = source._storage
@@ -129,24 +130,16 @@ class LazyTensor(StandIn):
     tolist = _of_plain("tolist")
     untyped_storage = _of_plain("untyped_storage")
 
-    def __float__(self) -> float:
-        # `torch.tensor([logits[0, 0]])` calls this with subclass dispatch switched off.
-        with _torch_private.with_subclass_dispatch():
-            return float(self.plain())
-
     @untraced
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.grad_fn is None:
-            return repr(self.plain().requires_grad_(self.requires_grad))
-        return f"{repr(self.plain())[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+            return repr(self._plain_alias().requires_grad_(self.requires_grad))
+        return f"{repr(self._plain_alias())[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
-        twin = copy.deepcopy(self.plain().requires_grad_(self.requires_grad), memo)
+        twin = copy.deepcopy(self._plain_alias().requires_grad_(self.requires_grad), memo)
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
