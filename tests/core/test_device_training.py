@@ -12,7 +12,7 @@ from torch.nn import functional
 import accelerators
 import offload_core
 import offload_core.deepspeed as deepspeed
-from tests.core.support import KIB, MIB, hit_rate, mlp, plain
+from tests.core.support import KIB, MIB, hit_rate, mlp, plain, sample_and_whole
 
 WIDTH, LAYERS = 256, 16
 PARAMETERS = LAYERS * WIDTH * WIDTH
@@ -114,8 +114,17 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(plain(actual), plain(expected), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("host", "device"), [("256KiB", "192KiB"), ("8MiB", "768KiB"), ("256KiB", "16MiB")])
+BUDGETS = [("256KiB", "192KiB"), ("8MiB", "768KiB"), ("256KiB", "16MiB")]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "host", "device"),
+    [
+        pytest.param(recipe, *budgets, marks=() if row % 3 == column else pytest.mark.slow)
+        for row, recipe in enumerate(RECIPES)
+        for column, budgets in enumerate(BUDGETS)
+    ],
+)
 def test_the_numbers_are_plain_pytorchs_under_any_budget(any_engine, recipe, host, device):
     engine, options = any_engine(host, device_memory=device, min_paged_bytes="4KiB"), RECIPES[recipe]
     if engine.device.type == "cpu":
@@ -191,9 +200,10 @@ def test_with_nothing_cached_each_byte_crosses_once_and_the_host_never_waits(
 ):
     engine = sim_engine("512KiB")
     loop = steady_loop(engine, recipe)
-    up, down, waits = cost_of(engine, sim, loop.step)
+    rates = []
+    up, down, waits = cost_of(engine, sim, lambda: rates.append(hit_rate(engine, loop.step)))
     assert 12 < up / PARAMETERS <= most_up and 12 < down / PARAMETERS <= most_down and waits == 0
-    assert hit_rate(engine, loop.step) > 0.95
+    assert min(rates) > 0.95
 
 
 @pytest.mark.parametrize("recipe", ["torch's default AdamW", "torch's fused AdamW"])
@@ -204,9 +214,10 @@ def test_torchs_optimizers_bring_their_state_to_the_device_once(sim_engine, sim,
     assert up / PARAMETERS <= 25 and down / PARAMETERS <= 21 and waits == 0
 
 
-def test_more_device_memory_means_fewer_bytes(sim_engine, sim):
+@sample_and_whole("shares", (0.5, 0.75), (0.25, 0.5, 0.75))
+def test_more_device_memory_means_fewer_bytes(sim_engine, sim, shares):
     ups = []
-    for share in (0.25, 0.5, 0.75):
+    for share in shares:
         engine = sim_engine(int(share * 16 * PARAMETERS))
         up, down, waits = cost_of(engine, sim, steady_loop(engine, "bf16").step)
         assert max(up, down) / PARAMETERS < 16 * (1 - share) + 5 and waits == 0
@@ -308,6 +319,26 @@ def test_the_disk_is_read_ahead_of_the_link_and_moves_no_more_than_without_a_dev
         after = engine.stats()
         moved.append(after.bytes_read + after.bytes_written - before.bytes_read - before.bytes_written)
     assert moved[0] <= 1.05 * moved[1]
+
+
+def test_generation_routes_experts_on_the_host_only_to_save_uploads(sim_engine, sim):
+    rows, offsets = (
+        torch.ones(2, 64).to(sim.device),
+        torch.tensor([0, 2, 2, 2], dtype=torch.int32).to(sim.device),
+    )
+    waits = []
+    for device_memory in ("8MiB", "256KiB"):
+        engine = sim_engine(device_memory)
+        model = engine.offload(
+            nn.ParameterList(torch.ones(4, 64, 64) for _ in range(8)).requires_grad_(False)
+        )
+
+        def step(model=model):
+            return [torch._grouped_mm(rows, experts, offsets) for experts in model]
+
+        step()
+        waits.append(cost_of(engine, sim, step, steps=1)[2])
+    assert waits == [0, 8]
 
 
 def test_generation_reads_only_its_rows_and_keeps_part_of_the_model(sim_engine, sim):

@@ -27,7 +27,9 @@ def random_action(generator):
     return generator.choice(list(ACTIONS)), *generator.sample(range(TENSORS), 2), slice(start, stop)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
+)
 def test_a_loop_that_keeps_changing_its_mind(any_engine, seed):
     generator, engine = random.Random(seed), any_engine((128 + seed % 2 * 64) * KIB)
     expected = [torch.randn(ELEMENTS) for _ in range(TENSORS)]

@@ -15,7 +15,7 @@ from torch.nn import functional
 from tests.core.support import KIB, ROOT, assert_same, is_paged, paged, plain, sample_and_whole
 
 
-@sample_and_whole("stride", 5, 1)
+@sample_and_whole("stride", 11, 1)
 def test_torchs_own_samples_of_its_ops(tmp_path, stride):
     command = [sys.executable, "-m", "tests.core.op_sweep", tmp_path, "2", str(stride)]
     report = json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1])
@@ -150,9 +150,17 @@ ACTIONS = {
 STEPS = st.tuples(st.sampled_from([*ACTIONS, "release", "forget"]), *[st.integers(0, 999)] * 3)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(steps=st.lists(STEPS, min_size=10, max_size=40), budget=st.sampled_from(["64KiB", "200KiB", "4MiB"]))
-def test_any_sequence_of_views_writes_and_evictions(any_engine, steps, budget):
+@sample_and_whole("examples", 15, 100)
+def test_any_sequence_of_views_writes_and_evictions(any_engine, examples):
+    @settings(max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    @given(st.lists(STEPS, min_size=10, max_size=40), st.sampled_from(["64KiB", "200KiB", "4MiB"]))
+    def check(steps, budget):
+        follow_steps(any_engine, steps, budget)
+
+    check()
+
+
+def follow_steps(any_engine, steps, budget):
     with any_engine(budget) as engine:
         seeds = [torch.arange(float(rows * 130)).view(rows, 130) for rows in (7, 150, 150)]
         pairs = [(seed.clone().to(engine.device), paged(engine, seed)) for seed in seeds]

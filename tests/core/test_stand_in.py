@@ -368,7 +368,7 @@ def test_a_worker_that_touches_a_paged_tensor_is_told_why_not(cpu_engine):
     assert tensor.sum() == 64 * 64
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compile(cpu_engine, backend):
     torch.compiler.reset()
     reference, model = twins(cpu_engine(min_paged_bytes="4KiB"), mlp(2))

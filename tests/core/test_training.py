@@ -33,7 +33,11 @@ OPTIMIZERS = {
         name: {} for name in ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop"]
     },
 }
-FORMS = [(name, form) for name in OPTIMIZERS for form in ("default", "foreach")]
+FORMS = [
+    pytest.param(name, form, marks=() if row % 2 == column else pytest.mark.slow)
+    for row, name in enumerate(OPTIMIZERS)
+    for column, form in enumerate(("default", "foreach"))
+]
 FORMS += [(name, "fused") for name in ("SGD", "Adam", "AdamW", "Adagrad")]
 
 
@@ -289,7 +293,7 @@ def test_an_edit_reaches_the_master(any_engine):
 @pytest.mark.parametrize("optimizer_class", [offload_core.AdamW, torch.optim.AdamW])
 def test_resuming_from_a_state_dict_changes_nothing(any_engine, tmp_path, optimizer_class):
     engine = any_engine()
-    model, resumed = engine.offload(mlp().bfloat16()), engine.offload(mlp().bfloat16())
+    model, resumed = engine.offload(mlp(2).bfloat16()), engine.offload(mlp(2).bfloat16())
     optimizer, successor = optimizer_class(model.parameters(), lr=1e-4), optimizer_class(resumed.parameters())
     train(model, optimizer, half_loss)
     torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "saved.pt")

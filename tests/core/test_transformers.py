@@ -10,14 +10,26 @@ from torch import nn
 
 import offload_core
 from tests.core.models import FAMILIES, VOCABULARY, build, greedy, model_loss
-from tests.core.support import assert_same, assert_trains_alike, hit_rate, is_paged, plain, train, twins
+from tests.core.support import (
+    assert_same,
+    assert_trains_alike,
+    hit_rate,
+    is_paged,
+    plain,
+    sample_and_whole,
+    train,
+    twins,
+)
 
 
 @pytest.mark.parametrize(
     "checkpointing",
     [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("reentrant", "not reentrant"))],
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(  # other tests train these two as well
+    "family",
+    [pytest.param(name, marks=pytest.mark.slow if name in ("gpt2", "t5") else ()) for name in FAMILIES],
+)
 def test_training(any_engine, caplog, family, checkpointing):
     model = build(family)
     if checkpointing:
@@ -35,10 +47,11 @@ def test_activation_checkpointing(any_engine, caplog, checkpointing):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "t5"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_generate(any_engine, family, mode):
+@sample_and_whole("tokens", 4, 20)
+def test_generate(any_engine, family, mode, tokens):
     reference, model = twins(any_engine(min_paged_bytes="4KiB"), build(family))
     with mode():
-        assert_same(greedy(model), greedy(reference))
+        assert_same(greedy(model, tokens), greedy(reference, tokens))
 
 
 def test_experts_in_a_loop_are_read_only_when_routed(cpu_engine):
@@ -98,7 +111,7 @@ def test_saving_a_tied_table_does_not_bring_it_to_the_device(cpu_engine, tmp_pat
     assert engine.stats().bytes_uploaded == uploaded
 
 
-@pytest.mark.parametrize("min_paged_bytes", [0, "8KiB"])
+@sample_and_whole("min_paged_bytes", "8KiB", 0)
 def test_lora_trains_saves_and_merges(cpu_engine, tmp_path, min_paged_bytes):
     build("llama").save_pretrained(tmp_path / "base")
     engine, results = cpu_engine(min_paged_bytes=min_paged_bytes), []
