@@ -31,7 +31,7 @@ def is_large(pager: Pager, weight: torch.Tensor) -> bool:
 def _placing(pager: Pager, device: torch.device, nbytes: int) -> Placing:
     is_on_host, settings = device.type == "cpu", pager.settings
     budget_bytes = settings.host_bytes if is_on_host else settings.device_bytes
-    return Placing(budget_bytes, is_on_host, is_short_of_cache=not has_room(pager, nbytes))
+    return Placing(budget_bytes, is_on_host, lacks_room=not has_room(pager, nbytes))
 
 
 class LargeTensor(PagedTensor):

@@ -19,7 +19,7 @@ class Place(enum.Enum):
 class Placing(NamedTuple):
     budget_bytes: int  # of the cache that ops run in
     is_on_host: bool
-    is_short_of_cache: bool
+    lacks_room: bool  # for this gradient, beside all that is paged
 
     def is_large(self, nbytes: int) -> bool:
         """Autograd makes the other gradients as it always does."""
@@ -36,5 +36,5 @@ class Placing(NamedTuple):
 
     def of_product(self, nbytes: int) -> Place:
         """A large linear layer's."""
-        fits = self.is_on_host and self.is_short_of_cache and nbytes <= self.budget_bytes // 2
+        fits = self.is_on_host and self.lacks_room and nbytes <= self.budget_bytes // 2
         return Place.CACHE if fits else self.of_rows(nbytes)
