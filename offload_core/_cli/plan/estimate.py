@@ -15,8 +15,8 @@ from offload_core._ranks.budget import divide
 from offload_core._sizes import GIB, MIB
 from offload_core._tensor.placing import Placing
 
-# To stay on the safe side: allocators and the swap file leave gaps, and a real step touches more code.
-_MEMORY_MARGIN, _SWAP_MARGIN = 1.1, 1.05
+_MARGIN = 1.1  # keeps what depends on timing on the safe side
+_GAPS = 33 / 32  # blocks of different sizes leave some, in the swap file and in a device's allocator
 _LEAST_LAZY_BYTES = 64 * MIB
 
 
@@ -121,9 +121,9 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
         training_state_bytes=weights.all.training_state,
         output_bytes=weights.all.trained,
         checkpoint_bytes=weights.all.checkpoint,
-        swap_bytes=int(_SWAP_MARGIN * _swap_bytes(job, weights, state, host_cache, shards)),
-        ram_bytes=min(host_cache, sum(state)) + int(_MEMORY_MARGIN * uncached_ram_bytes),
-        device_bytes=0 if is_on_host else cached + int(_MEMORY_MARGIN * plain_bytes),
+        swap_bytes=int(_GAPS * _swap_bytes(job, weights, state, host_cache, shards)),
+        ram_bytes=min(host_cache, sum(state)) + int(_MARGIN * uncached_ram_bytes),
+        device_bytes=0 if is_on_host else cached + int(_GAPS * plain_bytes),
         cache_bytes=min(host_cache, sum(state)),
         activation_bytes=activation_bytes,
         paged_activation_bytes=paged_bytes,
@@ -158,7 +158,7 @@ def _swap_bytes(job: Plan, weights: Weights, state: State, cache_bytes: int, sha
         nbytes += rest_of(total, cache_bytes, weights.largest_bytes // job.ranks)
         nbytes += write_ahead_bytes(cache_bytes)
         in_place_bytes = state.frozen - converted.frozen // shards
-        nbytes = min(max(nbytes, converted.frozen // shards), total - in_place_bytes)
+        nbytes = min(max(int(_MARGIN * nbytes), converted.frozen // shards), total - in_place_bytes)
     if shards > 1:
         # Every rank converts the weights before it gives them away, and rank 0 gathers the result to save it.
         nbytes = max(nbytes - state.gradients + weights.paged.trained, converted.weights)
