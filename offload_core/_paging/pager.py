@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import torch
 
 from accelerators import Accelerator, Stream
+from offload_core._cpu_tuning import CoreClaim
 from offload_core._errors import OffloadError
 from offload_core._heap import Heap
-from offload_core._openmp import CoreClaim
 from offload_core._paging.aliases import Aliases
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import Access, Block, Kind, Origin, Span, Window, choose_page_bytes
@@ -73,9 +73,7 @@ class Pager:
         self.activation_budget = ActivationBudget(accelerator, self.caches, settings)
         self.aliases = Aliases(self.caches, self.heap)
         self.guard = Guard(accelerator, self.caches, self.aliases)
-        self.passes = Passes(
-            self.guard, self.caches, self.device_budget, self.aliases, self.timeline, self.heap
-        )
+        self.passes = Passes(self.guard, self.caches, self.device_budget, self.aliases, self.timeline)
         self._exclusive = self.guard.exclusive
         self._offloaded_states = OffloadedStates(self.caches, self.aliases)
         self.handles: weakref.WeakSet[_Holder] = weakref.WeakSet()
@@ -83,7 +81,7 @@ class Pager:
         self._serials = itertools.count()
         self._side_stream: torch.Stream | None = None
         self._tear_down = weakref.finalize(
-            self, _tear_down, self.aliases, self.caches, self.passes.core_claim, self.heap
+            self, _tear_down, self.aliases, self.caches, self.passes.core_claim
         )
         self._tear_down.atexit = False
         _open_pagers.add(self)
@@ -321,9 +319,8 @@ class Pager:
         self.heap.give_back()
 
 
-def _tear_down(aliases: Aliases, caches: Caches, core_claim: CoreClaim, heap: Heap) -> None:
+def _tear_down(aliases: Aliases, caches: Caches, core_claim: CoreClaim) -> None:
     core_claim.give_up()
-    heap.stop_keeping()
     aliases.close()
     caches.close()
 
@@ -333,7 +330,6 @@ def _after_fork_in_child() -> None:
     _inherited_pagers.extend(_open_pagers)
     for pager in _inherited_pagers:
         pager._tear_down.detach()
-        pager.heap.stop_keeping()
         pager.guard.refuse_after_fork()
 
 

@@ -4,9 +4,8 @@ import contextlib
 import weakref
 from collections.abc import Callable
 
+from offload_core._cpu_tuning import CoreClaim
 from offload_core._errors import OffloadError, StorageError
-from offload_core._heap import Heap
-from offload_core._openmp import CoreClaim
 from offload_core._paging.aliases import Aliases
 from offload_core._paging.budgets import DeviceBudget
 from offload_core._paging.caches import Caches
@@ -17,13 +16,7 @@ from offload_core._paging.trace import Pass
 
 class Passes:
     def __init__(
-        self,
-        guard: Guard,
-        caches: Caches,
-        budget: DeviceBudget | None,
-        aliases: Aliases,
-        timeline: Timeline,
-        heap: Heap,
+        self, guard: Guard, caches: Caches, budget: DeviceBudget | None, aliases: Aliases, timeline: Timeline
     ) -> None:
         # For each optimizer whose step has begun and not ended: whether it has changed anything yet.
         self.open_steps: weakref.WeakKeyDictionary[object, Callable[[], bool]] = weakref.WeakKeyDictionary()
@@ -34,7 +27,6 @@ class Passes:
         self._budget = budget
         self._aliases = aliases
         self._timeline = timeline
-        self._heap = heap
 
     def begin(self, label: Pass, length: int = 0) -> None:
         """A forward pass or an optimizer step begins."""
@@ -48,8 +40,6 @@ class Passes:
             self._caches.begin_pass(label)
             if self._caches.is_short and self._caches.device is None:
                 self.core_claim.take()
-                if not label.is_inference:
-                    self._heap.keep_for_training()
 
     def end(self, label: Pass) -> None:
         """Never raises: it runs while another exception may be on its way up."""

@@ -1,4 +1,4 @@
-"""Tells OpenMP that the I/O needs a core too.
+"""The only tuning for computing on the CPU: it tells OpenMP that the I/O needs a core too.
 
 torch's idle threads spin for milliseconds. libgomp cuts that short once it has more threads than the
 process has CPUs (see GOMP_SPINCOUNT in its manual), but it does not know of ours. So an idle team of
