@@ -450,5 +450,6 @@ def test_what_would_keep_an_address_gets_a_copy_or_an_error(cpu_engine):
     packed = [torch.ao.quantization.quantize_dynamic(network) for network in (model, reference)]
     engine.release()
     assert_same(*(network(torch.ones(2, 128)) for network in packed))
-    with pytest.raises(offload_core.UnsupportedError, match="Trace a plain copy"):
-        torch.jit.trace(model, torch.ones(128))
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        with pytest.raises(offload_core.UnsupportedError, match="Trace a plain copy"):
+            torch.jit.trace(model, torch.ones(128))

@@ -93,4 +93,5 @@ class Seed(torch.Tensor):
                 result = zeros(shape, seed._width, call.kwargs.get("dtype") or seed.dtype, seed._tiling)
                 return result.copy_(seed._plain) if name == "expand" else result
         result = call.invoke([t._plain if isinstance(t, Seed) else t for t in call.tensors])
-        return Seed.of(result, seed._width, seed._tiling) if name == "unsqueeze" else result
+        # Newer torch divides the gradient of a mean before it expands it.
+        return Seed.of(result, seed._width, seed._tiling) if name in ("unsqueeze", "div") else result
