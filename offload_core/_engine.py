@@ -12,7 +12,6 @@ from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_accelerator
 from aio_kernels import ALIGNMENT
-from offload_core._checkpoint.coordinator import Coordinator
 from offload_core._checkpoint.load import load
 from offload_core._checkpoint.save import save
 from offload_core._construction import paging_at_birth
@@ -26,20 +25,13 @@ from offload_core._integrations.trainers import watch_trainers
 from offload_core._loading import has_native_kernels, require_transformers
 from offload_core._optim.hooks import watch_optimizers
 from offload_core._paging.block import Kind
-from offload_core._paging.pager import Pager
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
-from offload_core._ranks.data_parallel import DataParallel
-from offload_core._ranks.process_group import (
-    has_other_ranks,
-    local_ranks,
-    refuse_late_process_group,
-    start_if_launched,
-)
+from offload_core._ranks.data_parallel import join
+from offload_core._ranks.process_group import local_ranks, start_if_launched
 from offload_core._settings import MIN_BUDGET_BYTES, MIN_PAGED_BYTES, check_io, parse_budget
 from offload_core._sizes import parse_size
-from offload_core._storage.swap import SwapSpace
-from offload_core._tensor.convert import offload_module, with_plain_buffers
+from offload_core._tensor.convert import with_plain_buffers
 
 M = TypeVar("M")  # a module, or a pipeline of diffusers
 Size = int | float | str
@@ -109,23 +101,19 @@ class Engine:
             io={} if io is None else check_io(io, "io"),
         )
         folders = swap_folders(nvme_path)
-        self._data_parallel: DataParallel | None = None
         try:
-            if distributed and has_other_ranks():
-                self._data_parallel = DataParallel(
-                    self._accelerator, folders, settings, shards_weights=bool(partition_weights)
-                )
-                self._pager = self._data_parallel.pager
-            else:
-                self._pager = Pager(self._accelerator, SwapSpace(folders), settings)
+            self._group = join(
+                self._accelerator,
+                folders,
+                settings,
+                alone=not distributed,
+                shards_weights=bool(partition_weights),
+            )
         except OSError as error:  # such as an I/O engine that the kernel refuses
             raise ConfigError(f"Cannot start an engine. {error.strerror or error}.") from error
-        self._coordinator = self._data_parallel or Coordinator()
-        lacks_group = distributed and self._data_parallel is None
-        self._stop_watching = watch_optimizers(
-            self._pager, refuse_late_process_group if lacks_group else None
-        )
-        self._remove_hooks = watch_trainers(self._pager, has_ranks=self._data_parallel is not None)
+        self._pager = self._group.pager
+        self._stop_watching = watch_optimizers(self._pager, self._group.check_step)
+        self._remove_hooks = watch_trainers(self._pager, has_ranks=self._group.size > 1)
 
     @property
     def device(self) -> torch.device:
@@ -142,10 +130,7 @@ class Engine:
         for model in [module] if isinstance(module, nn.Module) else pipelines.models_to_page(module):
             for part in filter(has_native_kernels, model.modules()):
                 with_plain_buffers.update(part.modules())
-            if self._data_parallel is None:
-                offload_module(self._pager, model)
-            else:
-                self._data_parallel.registry.offload(model)
+            self._group.offload(model)
             page_kv_caches(self._pager, model)
             pipelines.watch_autoencoders(self._pager, model)
             note_owner(self, model)
@@ -173,8 +158,7 @@ class Engine:
         What transformers or diffusers load inside the block is streamed from its files.
         """
         self._pager.check_usable()
-        on_birth = self._data_parallel.registry.on_birth if self._data_parallel else None
-        with paging_at_birth(self._pager, on_birth) as roots, streaming(self._pager):
+        with paging_at_birth(self._pager, self._group.on_birth) as roots, streaming(self._pager):
             yield
         for module in roots():
             if not any(parameter.is_meta for parameter in module.parameters()):
@@ -224,9 +208,7 @@ class Engine:
         """
         self._pager.check_usable()
         folder = checkpoint_folder(path)
-        save(
-            self._pager, self._accelerator, self._coordinator, folder, model, optimizer, extra, exclude_frozen
-        )
+        save(self._pager, self._accelerator, self._group, folder, model, optimizer, extra, exclude_frozen)
 
     def load_checkpoint(
         self,
@@ -243,12 +225,11 @@ class Engine:
         """
         self._pager.check_usable()
         folder = checkpoint_folder(path)
-        return load(self._pager, self._accelerator, self._coordinator, folder, model, optimizer, strict)
+        return load(self._pager, self._accelerator, self._group, folder, model, optimizer, strict)
 
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""
-        stats = self._pager.stats()
-        return stats if self._data_parallel is None else self._data_parallel.add_to(stats)
+        return self._group.stats()
 
     def timeline(self, path: Folder) -> contextlib.AbstractContextManager[None]:
         """Record the block's reads, writes, stalls and compute in a file that Perfetto opens."""
@@ -266,8 +247,7 @@ class Engine:
 
     def _close(self, error: BaseException | None) -> None:
         try:
-            if self._data_parallel is not None:
-                self._data_parallel.close(error)
+            self._group.close(error)
         finally:
             self._pager.close()
             self._stop_watching()

@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from offload_core._errors import UnsupportedError
 from offload_core._integrations._owners import owner_of
-from offload_core._integrations._patching import Function, ModulePatch, wrapped
+from offload_core._integrations._patching import Function, hooks_into
 from offload_core._ranks import is_data_parallel, set_requires_gradient_sync
 from offload_core._tensor.passes import untraced
 
@@ -90,23 +89,19 @@ def _broadcast(tensors: list[torch.Tensor]) -> None:
             tensor.copy_(values.view(tensor.shape))
 
 
-def _leaving_gradients_to_the_engine(init: Function) -> Function:
-    signature = inspect.signature(init)
-
-    @functools.wraps(init)
-    def hook(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        engine = owner_of(module)
-        if engine is None or not any(map(is_data_parallel, module.parameters())):
-            init(self, module, *args, **kwargs)
-            return
-        options = signature.bind(self, module, *args, **kwargs).arguments
-        _check(module, options)
-        if not all(map(is_data_parallel, module.parameters())):  # such as a value head, or LoRA's
-            engine.offload(module)
-        self.__class__ = _without_reducer(self.__class__)
-        self.set_up(module, options)
-
-    return hook
+def _leave_gradients_to_the_engine(
+    init: Function, self: Any, /, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    engine = owner_of(module)
+    if engine is None or not any(map(is_data_parallel, module.parameters())):
+        init(self, module, *args, **kwargs)
+        return
+    options = inspect.signature(init).bind(self, module, *args, **kwargs).arguments
+    _check(module, options)
+    if not all(map(is_data_parallel, module.parameters())):  # such as a value head, or LoRA's
+        engine.offload(module)
+    self.__class__ = _without_reducer(self.__class__)
+    self.set_up(module, options)
 
 
 @functools.cache
@@ -140,8 +135,6 @@ def _refuse(feature: str, advice: str) -> NoReturn:
     )
 
 
-def _hooks(module: ModuleType) -> contextlib.AbstractContextManager[None]:
-    return wrapped(module.DistributedDataParallel, "__init__", _leaving_gradients_to_the_engine)
-
-
-patch = ModulePatch("torch.nn.parallel.distributed", _hooks)
+patch = hooks_into(
+    "torch.nn.parallel.distributed", {"DistributedDataParallel.__init__": _leave_gradients_to_the_engine}
+)

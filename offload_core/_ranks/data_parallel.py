@@ -1,4 +1,4 @@
-"""The package's face: one engine's part in a process group, as the pager and a checkpoint see it."""
+"""The package's face: one engine's part in a process group, as it, its pager and a checkpoint see it."""
 
 import atexit
 import contextlib
@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from accelerators import Accelerator
-from offload_core._checkpoint.coordinator import Coordinator
 from offload_core._errors import ConfigError, DistributedError, OffloadError, UnsupportedError
 from offload_core._paging.pager import Pager
 from offload_core._paging.peers import Peers
@@ -24,7 +24,8 @@ from offload_core._paging.stats import Stats
 from offload_core._ranks import budget, ops
 from offload_core._ranks.all_gather import AllGather
 from offload_core._ranks.collectives import Collectives
-from offload_core._ranks.process_group import local_ranks
+from offload_core._ranks.group import Group
+from offload_core._ranks.process_group import has_other_ranks, local_ranks, refuse_late_process_group
 from offload_core._ranks.reduce import Reducer
 from offload_core._ranks.registry import Registry
 from offload_core._ranks.rendezvous import Rendezvous
@@ -39,7 +40,22 @@ from offload_core._tensor.paged import PagedTensor, handle_of, is_whole_block
 T = TypeVar("T")
 
 
-class DataParallel(Peers, Coordinator):
+def join(
+    accelerator: Accelerator,
+    folders: Sequence[Path],
+    settings: Settings,
+    *,
+    alone: bool,
+    shards_weights: bool,
+) -> Group:
+    if not alone and has_other_ranks():
+        return DataParallel(accelerator, folders, settings, shards_weights=shards_weights)
+    return Group(
+        Pager(accelerator, SwapSpace(folders), settings), None if alone else refuse_late_process_group
+    )
+
+
+class DataParallel(Peers, Group):
     def __init__(
         self, accelerator: Accelerator, folders: Sequence[Path], settings: Settings, *, shards_weights: bool
     ) -> None:
@@ -48,7 +64,8 @@ class DataParallel(Peers, Coordinator):
             settings, swap = _agree(collectives, folders, settings, shards_weights)
             self._side = side = "host_bytes" if accelerator.device.type == "cpu" else "device_bytes"
             cache_bytes, transit_bytes = budget.divide(getattr(settings, side), shards_weights=shards_weights)
-            self.pager = Pager(accelerator, swap, dataclasses.replace(settings, **{side: cache_bytes}))  # type: ignore[arg-type]
+            settings = dataclasses.replace(settings, **{side: cache_bytes})  # type: ignore[arg-type]
+            super().__init__(Pager(accelerator, swap, settings))
         except BaseException:
             collectives.close(on_device=True)
             raise
@@ -58,10 +75,14 @@ class DataParallel(Peers, Coordinator):
         self._context = context = Context(self.pager, collectives, rendezvous, self._all_gather, ops.dispatch)
         rendezvous.joiners["norms"] = functools.partial(ops.gather_norms, context)
         self._reducer = Reducer(context)
-        self.registry = Registry(context, self._reducer, shards_weights=shards_weights)
-        self._steps = Steps(context, self.registry, self._reducer)
+        self._registry = Registry(context, self._reducer, shards_weights=shards_weights)
+        self._steps = Steps(context, self._registry, self._reducer)
+        self.on_birth = self._registry.on_birth
         self.pager.guard.peers = self
         atexit.register(self._close_at_exit)
+
+    def offload(self, module: nn.Module) -> None:
+        self._registry.offload(module)
 
     def begin_pass(self) -> None:
         self._steps.end_abandoned_step()
@@ -91,8 +112,8 @@ class DataParallel(Peers, Coordinator):
         with self._rendezvous.writing(("load", len(tensors)), "load a checkpoint"):
             yield [self._give_up_values(tensor) for tensor in tensors]
 
-    def add_to(self, stats: Stats) -> Stats:
-        own = self._context.collectives.stats
+    def stats(self) -> Stats:
+        stats, own = super().stats(), self._context.collectives.stats
         own.in_flight = (self._all_gather.in_flight is not None) + (self._reducer.in_flight is not None)
         setattr(own, self._side, self._all_gather.kept_bytes)
         totals: dict[str, Any] = {name: stats[name] + own[name] for name in stats}
@@ -104,7 +125,7 @@ class DataParallel(Peers, Coordinator):
         atexit.unregister(self._close_at_exit)
         for hook in self._steps.hooks:
             hook.remove()
-        self.registry.close()
+        self._registry.close()
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self.fail(f"It has ended with {error!r}.")
         self.pager.release_dependents()

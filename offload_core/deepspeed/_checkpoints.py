@@ -67,7 +67,7 @@ def find(directory: Folder, tag: object) -> Path | None:
 
 def on_first_rank(engine: Engine, activity: str, write: Callable[[], None]) -> None:
     """All ranks return once it is done, and all raise if it fails or if one of them does not come."""
-    coordinator = engine._coordinator
+    coordinator = engine._group
     coordinator.run_on_all(activity, write if coordinator.rank == 0 else lambda: None)
 
 

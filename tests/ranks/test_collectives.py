@@ -126,7 +126,7 @@ def test_a_steady_step_pickles_nothing_and_never_waits_for_the_device(rank, devi
         waits = sim.host_waits()
         with mock.patch.object(dist, "all_gather_object", side_effect=pickle.PicklingError):
             train(model, optimizer, [rank.number], wide_loss, clip=1.0, passes=2)
-            engine._data_parallel.all_gather("stop counting", None)
+            engine._group.all_gather("stop counting", None)
         assert sim.host_waits() == waits
 
 
@@ -140,9 +140,7 @@ def test_the_next_layer_is_on_its_way_while_one_computes(rank):
         before = len(sim.collectives())
         for layer in model:
             layer.register_forward_hook(lambda *_: seen.append(len(sim.collectives()) - before))
-        model[5][0].weight.register_hook(
-            lambda _: seen.append(engine._data_parallel._reducer.in_flight is not None)
-        )
+        model[5][0].weight.register_hook(lambda _: seen.append(engine._group._reducer.in_flight is not None))
         wide_loss(model).backward()
         assert seen == [*range(2, 13), 12, True]
 

@@ -110,7 +110,7 @@ def test_save_pretrained_on_one_rank_after_the_group_is_destroyed(rank):
 def test_a_closing_rank_serves_for_longer_than_the_timeout(rank):
     with rank.engine() as engine:
         reference, model = built_on_each_rank(rank, engine, lambda: odd_mlp(1))
-        engine._data_parallel._context.collectives.timeout_seconds = 3
+        engine._group._context.collectives.timeout_seconds = 3
         dist.barrier()
         for row in range(8 * (rank.number == 0)):
             time.sleep(0.5)
@@ -236,7 +236,7 @@ def test_a_rank_takes_part_in_the_gathers_that_it_skips(rank):
     with rank.engine("128KiB") as engine, torch.no_grad():
         reference, model = built_on_each_rank(rank, engine, Branches)
         x, path = torch.randn(5, WIDTH), [[0, 2, 3, 5], [0, 1, 4, 5]][rank.number]
-        all_gather = engine._data_parallel._all_gather
+        all_gather = engine._group._all_gather
         with mock.patch.object(all_gather, "read", wraps=all_gather.read) as read_alone:
             assert_same(model(x, path), reference(x, path))
         assert not read_alone.called

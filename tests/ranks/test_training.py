@@ -98,7 +98,7 @@ def test_a_step_in_backward_waits_for_the_gradient_of_a_rank_that_comes_to_it_la
 @on_ranks(2)
 def test_a_last_share_that_ends_with_a_chunk_can_be_read_by_another_rank(rank):
     with rank.engine("128KiB") as engine:
-        chunk = engine._data_parallel._all_gather.bucket_bytes // (rank.count * torch.float32.itemsize)
+        chunk = engine._group._all_gather.bucket_bytes // (rank.count * torch.float32.itemsize)
         weight = engine.offload(nn.Linear(2 * chunk + 1, 1)).weight
         weight.sum().backward()
         if rank.number == 0:
