@@ -30,19 +30,20 @@ def hooks_into(
 
     @contextlib.contextmanager
     def patch(module: ModuleType) -> Iterator[None]:
-        is_whole = all(hasattr(*_place(module, path)) for path in hooks) and is_known(module)
+        is_whole = all(_place(module, path) for path in hooks) and is_known(module)
         with contextlib.ExitStack() as stack:
             for path, hook in (hooks if is_whole or if_unknown is None else if_unknown).items():
-                if hasattr(*(place := _place(module, path))):
+                if place := _place(module, path):
                     stack.enter_context(wrapped(*place, functools.partial(_through, hook)))
             yield
 
     return ModulePatch(name, patch)
 
 
-def _place(module: ModuleType, path: str) -> tuple[object, str]:
-    owner, _, name = path.rpartition(".")
-    return getattr(module, owner, None) if owner else module, name
+def _place(module: ModuleType, path: str) -> tuple[object, str] | None:
+    owner_name, _, name = path.rpartition(".")
+    owner = getattr(module, owner_name, None) if owner_name else module
+    return (owner, name) if owner is not None and hasattr(owner, name) else None
 
 
 def _through(hook: Function, function: Function) -> Function:

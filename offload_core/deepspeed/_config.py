@@ -114,11 +114,7 @@ class Config:
     def _entries(self, section: Mapping[str, Any], prefix: str, typed: str) -> Iterator[tuple[str, str, Any]]:
         """Each value's key in the table, its key as the user spelt it, and the value."""
         for name, value in section.items():
-            spelling, key = (
-                f"{typed}{name}",
-                f"{prefix}{name}".replace("optimization.stage3_", "optimization."),
-            )
-            key = OLD_NAMES.get(key, key)
+            spelling, key = f"{typed}{name}", OLD_NAMES.get(f"{prefix}{name}", f"{prefix}{name}")
             # TRL adds keys such as "zero_optimization.reduce_bucket_size", which DeepSpeed never reads.
             if is_comment(str(name)) or (
                 key in KEYS and "." in name and prefix + name.split(".")[0] in section

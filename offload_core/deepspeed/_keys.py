@@ -168,7 +168,16 @@ REFUSED = _by_key(
 )
 # fmt: on
 
-OLD_NAMES = {"bfloat16": "bf16", "aio.thread_count": "aio.intra_op_parallelism"}
+_STAGE3_NAMES = (
+    "allgather_sequential gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save "
+    "max_live_parameters max_reuse_distance model_persistence_threshold module_granularity_threshold "
+    "param_persistence_threshold prefetch_bucket_size use_all_reduce_for_fetch_params"
+)
+OLD_NAMES = {
+    "bfloat16": "bf16",
+    "aio.thread_count": "aio.intra_op_parallelism",
+    **{f"{ZERO}.stage3_{name}": f"{ZERO}.{name}" for name in _STAGE3_NAMES.split()},
+}
 #: Old booleans, and what each means when true.
 OLD_SWITCHES: dict[str, tuple[str, Any]] = {
     ZERO: (f"{ZERO}.stage", 1),

@@ -124,8 +124,12 @@ def _move_to_own_engine(model: nn.Module, options: Options) -> Engine:
             "config. Give zero.Init and initialize the same one."
         )
     movable = [w for w in model.parameters() if isinstance(w, PagedTensor) and not is_data_parallel(w)]
-    provisional.update(set(map(pager_of, movable)) - {engine._pager})
-    homes.update(dict.fromkeys(engine.offload(model).modules(), home))
+    sources = set(map(pager_of, movable)) - {engine._pager, *provisional}
+    provisional.update(sources)
+    try:
+        homes.update(dict.fromkeys(engine.offload(model).modules(), home))
+    finally:
+        provisional.difference_update(sources)  # they keep their other models
     return engine
 
 

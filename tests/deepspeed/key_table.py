@@ -40,7 +40,7 @@ def updated(text):
         table("No effect here", ["Section", "Key", "Note"], no_effect),
         table("Refused", ["Section", "Key", "Accepted value", "Note"], refused),
     ]
-    names = [[f"`{old}`", f"`{new}`"] for old, new in OLD_NAMES.items()]
+    names = [[f"`{old}`", f"`{new}`"] for old, new in OLD_NAMES.items() if "stage3_" not in old]
     switches = [
         [f"`{old}: true`", f"`{new}: {json.dumps(value)}`"] for old, (new, value) in OLD_SWITCHES.items()
     ]

@@ -155,6 +155,11 @@ def test_keys_that_ask_for_nothing_we_lack(caplog):
         ("offload_optimiser", "nearest is 'zero_optimization.offload_optimizer'"),
         ("optimizer.parameters", "nearest is 'optimizer.params'"),
         ("zero_optimization.anything", "not a known key"),
+        ("zero_optimization.stage3_stage", "not a known key"),
+        (
+            "zero_optimization.stage3_max_live_params",
+            "nearest is 'zero_optimization.stage3_max_live_parameters'",
+        ),
         ("tensor_parallel.autotp_size", "Only data parallelism"),
     ],
 )

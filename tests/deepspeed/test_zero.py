@@ -41,6 +41,14 @@ def test_a_model_that_is_paged_elsewhere_moves_to_the_configs_folder():
     assert train(engine, range(3)) == pytest.approx(train(twin, range(3)), abs=1e-6)
 
 
+def test_the_engine_that_gave_up_a_model_keeps_its_others():
+    with offload_core.Engine("elsewhere", min_paged_bytes=0) as old:
+        kept = old.offload(new_model())
+        engine = start(old.offload(new_model()))
+        with pytest.raises(offload_core.ConfigError, match="already paged by another engine"):
+            engine.offload_engine.offload(kept)
+
+
 def test_parts_from_several_blocks_move_to_one_engine():
     parts = []
     for settings in config(), config(), None:

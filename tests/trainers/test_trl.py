@@ -1,5 +1,8 @@
 """TRL's trainers, with the reference models that they load themselves."""
 
+import gc
+import sys
+
 import datasets
 import pytest
 import transformers
@@ -59,6 +62,20 @@ def test_one_process(any_engine, tmp_path, pretrained, method):
     assert_same(
         train(method, engine.from_pretrained(pretrained), pretrained, tmp_path / "paged"), expected, 1e-6
     )
+
+
+def test_an_unknown_version_gets_its_reference_model_paged_afterwards(cpu_engine, pretrained, monkeypatch):
+    class Trainer:
+        def __init__(self, model):
+            self.model, self.ref_model = model, load_plain(pretrained)
+
+    gc.collect()  # an engine that was never closed would keep the hooks for this version
+    module = sys.modules[trl.DPOTrainer.__module__]
+    monkeypatch.delattr(module, "create_model_from_path")
+    monkeypatch.setattr(module, "DPOTrainer", Trainer)
+    with cpu_engine(min_paged_bytes="4KiB") as engine:
+        assert is_paged(Trainer(engine.from_pretrained(pretrained)).ref_model.lm_head.weight)
+        assert not is_paged(Trainer(load_plain(pretrained)).ref_model.lm_head.weight)
 
 
 def train_on_a_rank(rank, pretrained):
