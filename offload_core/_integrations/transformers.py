@@ -6,6 +6,7 @@ and ties the weights with ordinary ops, whose results stay paged.
 
 import inspect
 import os
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -61,7 +62,13 @@ def _refuse_shards_outside_the_folder(load_config: Any) -> None:
 def _is_known(module: ModuleType) -> bool:
     parameters = inspect.signature(module.PreTrainedModel._load_pretrained_model).parameters
     has_quantizer = hasattr(getattr(module, "LoadStateDictConfig", None), "hf_quantizer")
-    return has_quantizer and parameters.keys() >= {"state_dict", "checkpoint_files", "load_config"}
+    # Without the hooks of `quantizers` on these, some quantized weights would stay in plain memory.
+    loading = sys.modules.get("transformers.core_model_loading")
+    converters = (getattr(loading, name, None) for name in ("WeightConverter", "WeightRenaming"))
+    converts = all(hasattr(each, "convert") for each in converters)
+    return (
+        has_quantizer and converts and parameters.keys() >= {"state_dict", "checkpoint_files", "load_config"}
+    )
 
 
 patch = hooks_into(

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from offload_core import LoadError
 from offload_core._integrations._patching import hooks_into
 
 
@@ -20,3 +21,10 @@ def test_the_library_still_imports(tmp_path, monkeypatch, path, if_unknown, expe
     ):
         assert importlib.import_module("library").Model.load() == expected
     assert sys.modules.pop("library").Model.load() == "plain"
+
+
+@pytest.mark.parametrize("name", ["modeling_utils.get_hf_quantizer", "core_model_loading.WeightRenaming"])
+def test_a_version_of_transformers_that_loads_otherwise_is_named(cpu_engine, pretrained, monkeypatch, name):
+    monkeypatch.delattr(f"transformers.{name}")
+    with pytest.raises(LoadError, match=r"transformers .* does not know"):
+        cpu_engine().from_pretrained(pretrained)
