@@ -340,9 +340,9 @@ class Caches:
                 self.host.read(span.block, [(first, memory)])
             self.host.mark_used(span)
         yield windows
-        for span, window in windows.items():
+        for span in spans:  # the pager adds the windows on aliases, which must stay out of the cache
             if span.access is not Access.READ:
-                self.write("write back", span.block, span.start, window.bytes(span.start, span.stop))
+                self.write("write back", span.block, span.start, windows[span].bytes(span.start, span.stop))
 
     def _check_budget(self, setting: str, capacity: int, spans: Sequence[Span]) -> bool:
         nbytes = sum(span.stop - span.start if span.on_device else span.frame_bytes for span in spans)

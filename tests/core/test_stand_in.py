@@ -215,6 +215,18 @@ def test_numpy_shares_memory_both_ways(cpu_engine):
     assert tensor[9:13, 0].tolist() == [1, 6, 8, 1]
 
 
+def test_an_array_is_still_shared_after_an_op_beyond_the_budget_has_written_it(cpu_engine, caplog):
+    engine = cpu_engine("256KiB")
+    source, result = paged(engine, torch.ones(300, 300)), paged(engine, torch.zeros(300, 300))
+    array = result.numpy()
+    result.index_add_(0, torch.arange(300), source)
+    assert "temporary memory" in caplog.text and (array == 1).all()
+    array[:] = 7
+    del array
+    engine.release()
+    assert_same(result, torch.full((300, 300), 7.0))
+
+
 def test_an_array_never_turns_into_another_tensor(cpu_engine):
     engine = cpu_engine()
     array = paged(engine, torch.ones(300, 300)).numpy()
