@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import secrets
+import stat
+import tempfile
 from array import array
 from contextlib import suppress
 
@@ -34,7 +35,7 @@ class File:
     def open(cls, path: StrPath, *, writable: bool = False) -> File:
         """Open ``path``. ``writable`` creates a missing file with mode 0600, and never truncates."""
         name = os.fsdecode(path)
-        descriptors = _open(name, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY, name)
+        descriptors = _open(name, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY)
         return cls._wrap(descriptors, name, writable)
 
     @classmethod
@@ -45,22 +46,15 @@ class File:
         """
         name = os.fsdecode(folder)
         try:
-            descriptors = _open(name, os.O_RDWR | os.O_TMPFILE | os.O_EXCL, name)
+            descriptors = _open(name, os.O_RDWR | os.O_TMPFILE | os.O_EXCL)
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
                 raise
-            # Not O_EXCL: an open that refuses O_DIRECT still creates the file, and is then repeated.
-            temporary_name = os.path.join(name, f".offload-{secrets.token_hex(16)}")
-            try:
-                descriptors = _open(temporary_name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, name)
+            with tempfile.NamedTemporaryFile(prefix=".offload-", dir=name) as named:
+                descriptors = _open(named.name, os.O_RDWR | os.O_NOFOLLOW)
                 # On NFS, a file cannot be opened again once its name is gone.
                 descriptors.buffered_fd()
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(temporary_name)
         _turn_off_copy_on_write(descriptors.main_fd())
-        if failure := descriptors.probe():
-            raise OSError(failure, os.strerror(failure), name)
         return cls._wrap(descriptors, name, True)
 
     @classmethod
@@ -133,14 +127,17 @@ def warn_buffered(path: str) -> None:
     )
 
 
-def _open(name: str, flags: int, name_in_errors: str) -> _native.File:
-    if "\0" in name:
-        raise ValueError(f"a path cannot hold a null character: {name_in_errors!r}")
+def _open(name: str, flags: int) -> _native.File:
+    flags |= os.O_NONBLOCK  # Or opening a named pipe by mistake would hang.
     try:
-        return _native.File(os.fsencode(name), flags)
+        descriptors = _native.File(os.open(name, flags | os.O_DIRECT, 0o600), True)
     except OSError as error:
-        code = error.errno or errno.EIO
-        raise OSError(code, os.strerror(code), name_in_errors) from None
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        descriptors = _native.File(os.open(name, flags, 0o600), False)
+    if not descriptors.on_disk() and stat.S_ISDIR(os.fstat(descriptors.main_fd()).st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    return descriptors
 
 
 def _attributes(fd: int) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import weakref
-from collections.abc import Sequence
 
 import torch
 
@@ -121,41 +120,32 @@ class IoQueue:
         if not contiguous and not write:
             check_no_overlap(tensor)
 
+        on_host = in_host_memory(tensor)
+        storage, address = _memory_of(tensor) if on_host and nbytes else (None, 0)
+        needs_torch = nbytes > 0 and (not on_host or not contiguous or is_lazy(tensor))
+        if checksums and (needs_torch or offset % ALIGNMENT):
+            raise ValueError(
+                "checksums need a plain, contiguous tensor in host memory and an offset that is a multiple of "
+                f"{ALIGNMENT}"
+            )
+
         transfer: Transfer
-        if nbytes == 0:
-            transfer = self._native.submit(write, descriptors, file.path, offset, background, None, 0, 0, ())
-        elif not in_host_memory(tensor) or is_lazy(tensor):
-            if checksums:
-                raise ValueError("checksums need a plain tensor in host memory; copy it there first")
+        if needs_torch:
             transfer = self._staging_worker.submit(write, descriptors, file.path, offset, background, tensor)
         else:
-            # The storage, not the tensor: `tensor.data = other` must not free the bytes in flight.
-            storage = tensor.untyped_storage()
-            address, start = tensor.data_ptr(), storage.data_ptr()
-            if (
-                not start
-                or address + (nbytes if contiguous else extent_bytes(tensor)) > start + storage.nbytes()
-            ):
-                raise ValueError("the tensor's storage was freed or shrunk; give it memory again first")
-            run_bytes, dimensions = (nbytes, ()) if contiguous else _byte_strides(tensor)
             transfer = self._native.submit(
-                write,
-                descriptors,
-                file.path,
-                offset,
-                background,
-                storage,
-                address,
-                run_bytes,
-                dimensions,
-                checksums,
+                write, descriptors, file.path, offset, background, storage, address, nbytes, bool(checksums)
             )
         return Request(transfer, write, file.path, offset, nbytes)
 
 
-def _byte_strides(tensor: torch.Tensor) -> tuple[int, Sequence[tuple[int, int]]]:
-    width = tensor.element_size()
-    return width, [(size, stride * width) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+def _memory_of(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int]:
+    # The storage, not the tensor: `tensor.data = other` must not free the bytes in flight.
+    storage = tensor.untyped_storage()
+    address, start = tensor.data_ptr(), storage.data_ptr()
+    if not start or address + extent_bytes(tensor) > start + storage.nbytes():
+        raise ValueError("the tensor's storage was freed or shrunk; give it memory again first")
+    return storage, address
 
 
 def _start_engine(

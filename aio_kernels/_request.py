@@ -8,6 +8,8 @@ from aio_kernels import _native
 from aio_kernels._file import warn_buffered
 from aio_kernels._staged_io import StagedTransfer
 
+CHECKSUM_BYTES = 4
+
 # The two have the same methods, and `wait` returns 0 or an errno.
 Transfer = _native.Request | StagedTransfer
 

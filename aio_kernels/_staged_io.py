@@ -1,4 +1,4 @@
-"""Transfers of tensors that only torch can copy: on a device, wrapper subclasses, lazy conjugates.
+"""Transfers of tensors that only torch can copy: strided, on a device, wrapper subclasses, lazy conjugates.
 
 A thread moves them through a staging ring, so that torch's copies overlap the disk's work.
 """
@@ -15,6 +15,7 @@ from aio_kernels import _native
 from aio_kernels._checks import report_dropped_failure
 from aio_kernels._memory import locked_empty
 from aio_kernels._staging import StagingRing
+from aio_kernels._tensors import in_host_memory, is_lazy
 
 
 class _DiskError(Exception):
@@ -107,7 +108,7 @@ class StagedTransfer:
     def _submit_chunk(self, file: _native.File, start: int, buffer: torch.Tensor) -> _DiskEvent:
         offset, address = self._offset + start, buffer.data_ptr()
         request = self._worker.queue.submit(
-            self._write, file, self._path, offset, self.background, buffer, address, buffer.nbytes, ()
+            self._write, file, self._path, offset, self.background, buffer, address, buffer.nbytes, False
         )
         return _DiskEvent(request, self)
 
@@ -134,7 +135,11 @@ class StagingWorker:
         if not tensor.is_cpu:
             # A blocking copy waits for the caller's stream, which our thread knows nothing about.
             torch.empty(1, device=tensor.device).cpu()
-        transfer = StagedTransfer(self, write, file, path, offset, background, tensor.detach())
+        # Unlike detach(), `data` has a version counter of its own, so a read does not bump the caller's.
+        tensor = tensor.data
+        if tensor.itemsize == 1 and in_host_memory(tensor) and not is_lazy(tensor):
+            tensor = tensor.view(torch.uint8)  # torch cannot copy packed dtypes, such as float4.
+        transfer = StagedTransfer(self, write, file, path, offset, background, tensor)
         with self._lock:
             if not self._running:
                 # Not a daemon: the interpreter waits for it, so writes finish before exit.

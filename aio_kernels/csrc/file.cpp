@@ -11,22 +11,8 @@ void disable_read_ahead(int fd) { posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM); }
 
 }  // namespace
 
-int File::open_main(const std::string& path, int flags) {
-    for (;;) {
-        // Without O_NONBLOCK, opening a named pipe by mistake would hang.
-        const int fd = open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK | (direct_ ? O_DIRECT : 0), 0600);
-        if (fd >= 0) return fd;
-        if (direct_ && (errno == EINVAL || errno == EOPNOTSUPP)) {
-            direct_ = false;
-        } else if (errno != EINTR) {
-            throw_errno("open");
-        }
-    }
-}
-
-File::File(const std::string& path, int flags) : main_(open_main(path, flags)) {
+File::File(int fd, bool direct) : direct_(direct), main_(fd) {
     if (fstat(main_fd(), &status_) != 0) throw_errno("fstat");
-    if (S_ISDIR(status_.st_mode)) throw_errno("open", EISDIR);
     if (!on_disk()) direct_ = false;
     // This drops O_NONBLOCK, with which io_uring would turn away whatever has to wait.
     if (fcntl(main_fd(), F_SETFL, direct_ ? O_DIRECT : 0) != 0) throw_errno("fcntl");
@@ -67,16 +53,6 @@ bool File::is_at(const std::string& path) const {
 
 int File::allocate(uint64_t offset, uint64_t nbytes) const {
     return fallocate(main_fd(), 0, offset, nbytes) == 0 ? 0 : errno;
-}
-
-// Some file systems accept O_DIRECT at open and refuse it at the first write.
-int File::probe() {
-    if (!direct_) return 0;
-    alignas(kAlignment) const char block[kAlignment] = {};
-    if (pwrite(main_fd(), block, sizeof block, 0) >= 0) return ftruncate(main_fd(), 0) == 0 ? 0 : errno;
-    if (errno != EINVAL) return errno;
-    give_up_direct();
-    return 0;
 }
 
 }  // namespace aio

@@ -15,8 +15,8 @@ class File : NonCopyable {
   public:
     using Identity = std::pair<uint64_t, uint64_t>;
 
-    // Adds O_DIRECT to `flags` where that is accepted. New files get mode 0600. Throws std::system_error.
-    File(const std::string& path, int flags);
+    // Takes over `fd`. `direct` says whether it was opened with O_DIRECT. Throws std::system_error.
+    File(int fd, bool direct);
     ~File();
 
     // For whole blocks from aligned memory. It has O_DIRECT as long as direct() is true.
@@ -32,14 +32,11 @@ class File : NonCopyable {
     Identity identity() const { return {status_.st_dev, status_.st_ino}; }
     bool is_at(const std::string& path) const;
 
-    // These two return 0 or an errno. probe() is for an empty file of our own, and leaves it empty.
+    // Returns 0 or an errno.
     int allocate(uint64_t offset, uint64_t nbytes) const;
-    int probe();
 
   private:
-    int open_main(const std::string& path, int flags);
-
-    std::atomic<bool> direct_{true};
+    std::atomic<bool> direct_;
     const Descriptor main_;
     std::atomic<int> buffered_fd_{-1};
     struct stat status_{};

@@ -13,13 +13,14 @@ class Hazards {
   public:
     // Records the transfer and returns true, unless it shares bytes with a recorded one and either writes
     // them.
-    bool try_add(Direction direction, const File& file, Range in_file, Range in_memory) {
-        if (in_file.begin == in_file.end) return true;
-        const bool writes_file = direction == Direction::kWrite;
+    bool try_add(bool write, const File& file, uint64_t offset, uint64_t nbytes, uint64_t address,
+                 uint64_t extent_bytes) {
+        if (nbytes == 0) return true;
+        const Range in_file{offset, offset + nbytes}, in_memory{address, address + extent_bytes};
         Place& place = files_[file.identity()];
-        if (place.conflicts(in_file, writes_file) || memory_.conflicts(in_memory, !writes_file)) return false;
-        (writes_file ? place.written : place.read).add(in_file);
-        (writes_file ? memory_.read : memory_.written).add(in_memory);
+        if (place.conflicts(in_file, write) || memory_.conflicts(in_memory, !write)) return false;
+        (write ? place.written : place.read).add(in_file);
+        (write ? memory_.read : memory_.written).add(in_memory);
         return true;
     }
 

@@ -1,8 +1,7 @@
 // The Python bindings, and the only file that knows Python. All state here is guarded by the GIL.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include <algorithm>
+#include <deque>
 #include <map>
 
 #include "checksum.h"
@@ -10,7 +9,6 @@
 #include "queue.h"
 
 namespace py = pybind11;
-using namespace py::literals;
 
 namespace aio {
 namespace {
@@ -45,14 +43,6 @@ void wait_interruptibly(Wait wait_a_while) {
         if (over) return;
         if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     }
-}
-
-// For a call that returns 0 or an errno.
-template <typename Call>
-int retry_if_interrupted(Call call) {
-    int error = 0;
-    wait_interruptibly([&] { return (error = call()) != EINTR; });
-    return error;
 }
 
 py::bytes as_bytes(const std::vector<uint32_t>& sums) {
@@ -99,153 +89,115 @@ class IoMemory : public Mapping {
 };
 
 // A transfer, with the Python object that owns its memory.
-struct Claim {
-    std::shared_ptr<Transfer> transfer;
-    py::object owner;
-    py::object path;
-};
-
-// What a queue and its requests share. The claims of dropped requests wait here until they are done, because
-// only a thread with the GIL may let go of their memory.
-struct Shared {
-    std::shared_ptr<Queue> queue;
-    std::list<Claim> dropped;
-    py::object report_dropped_failure;
-
-    // Without `all`, it stops at the first claim that is still pending, to keep submitting cheap.
-    void sweep(bool all) {
-        std::list<Claim> finished;  // Letting go can run Python code, which may come back here.
-        for (auto claim = dropped.begin(); claim != dropped.end();) {
-            if (claim->transfer->done.is_set() || queue->inherited()) {
-                finished.splice(finished.end(), dropped, claim++);
-            } else if (all) {
-                ++claim;
-            } else {
-                break;
-            }
-        }
-        for (const Claim& claim : finished) {
-            if (!queue->inherited()) report_if_failed(claim);
-        }
-    }
-
-    void report_if_failed(const Claim& claim) const {
-        const int error = claim.transfer->error;
-        if (error == 0 || error == ECANCELED || claim.transfer->direction == Direction::kRead) return;
-        const py::error_scope keep_any_exception_in_flight;
-        try {
-            report_dropped_failure(claim.path, error);
-        } catch (py::error_already_set& failure) {
-            failure.discard_as_unraisable(report_dropped_failure);
-        }
-    }
-};
-
 class PyRequest : NonCopyable {
   public:
-    PyRequest(std::shared_ptr<Shared> shared, Claim claim)
-        : shared_(std::move(shared)), claim_(std::move(claim)) {}
+    PyRequest(std::shared_ptr<Queue> queue, std::shared_ptr<Transfer> transfer, py::object owner,
+              py::object path, py::object report)
+        : queue_(queue), transfer_(transfer), owner_(owner), path_(path), report_dropped_failure_(report) {}
+
     ~PyRequest() {
-        if (!submitted_ || outcome_seen_ || shared_->queue->inherited()) return;
-        if (transfer().done.is_set()) {
-            shared_->report_if_failed(claim_);
-        } else {
-            shared_->dropped.push_back(std::move(claim_));
+        if (outcome_seen_ || queue_->inherited() || !transfer_->write) return;
+        if (transfer_->error == 0 || transfer_->error == ECANCELED) return;
+        const py::error_scope keep_any_exception_in_flight;
+        try {
+            report_dropped_failure_(path_, transfer_->error);
+        } catch (py::error_already_set& failure) {
+            failure.discard_as_unraisable(report_dropped_failure_);
         }
     }
 
-    void submit() {
-        shared_->queue->submit(claim_.transfer);
-        submitted_ = true;
-    }
+    bool running() const { return !transfer_->done; }
 
     bool done() {
-        if (transfer().done.is_set()) return true;
-        shared_->queue->refuse_if_inherited();
-        return false;
-    }
-
-    int wait() {
-        // A signal handler may fork, so done() looks again each time.
-        if (!done()) {
-            shared_->queue->hurry();
-            wait_interruptibly([this] { return done() || transfer().done.wait(kSignalCheckMs); });
+        if (running()) {
+            queue_->refuse_if_inherited();
+            return false;
         }
-        outcome_seen_ = true;
-        claim_.owner = py::none();
-        shared_->sweep(/*all=*/false);
-        return transfer().error;
-    }
-
-    bool cancel() {
-        if (!shared_->queue->cancel(transfer())) return false;
-        claim_.owner = py::none();
+        owner_ = py::none();
         return true;
     }
 
-    void expedite() { shared_->queue->expedite(transfer()); }
-    bool lost_direct() { return transfer().done.is_set() && transfer().lost_direct; }
+    void finish() {
+        while (!done()) wait_interruptibly([this] { return queue_->wait(*transfer_, kSignalCheckMs); });
+    }
+
+    int wait() {
+        finish();
+        outcome_seen_ = true;
+        return transfer_->error;
+    }
+
+    bool cancel() { return queue_->cancel(*transfer_) && done(); }
+    void expedite() { queue_->expedite(*transfer_); }
+    bool lost_direct() { return transfer_->done && transfer_->lost_direct; }
 
     py::bytes checksums() {
-        if (!transfer().done.is_set() || transfer().error != 0 ||
-            transfer().checksums.size() != checksum_count(transfer().memory.nbytes())) {
+        if (running() || transfer_->error != 0 ||
+            transfer_->checksums.size() != checksum_count(transfer_->nbytes)) {
             throw std::invalid_argument(
                 "this request has no checksums; start it with checksums=True, and wait for it to succeed");
         }
-        return as_bytes(transfer().checksums);
+        return as_bytes(transfer_->checksums);
     }
 
   private:
-    Transfer& transfer() { return *claim_.transfer; }
-
-    std::shared_ptr<Shared> shared_;
-    Claim claim_;
-    bool submitted_ = false;
+    const std::shared_ptr<Queue> queue_;
+    const std::shared_ptr<Transfer> transfer_;
+    py::object owner_;
+    const py::object path_;
+    const py::object report_dropped_failure_;
     bool outcome_seen_ = false;
 };
 
-using Dimensions = std::vector<std::pair<uint64_t, uint64_t>>;
-
+// Holds each request until it is done, because only a thread with the GIL may let go of its memory.
 class PyQueue : NonCopyable {
   public:
-    PyQueue(std::string engine, uint64_t block_bytes, unsigned depth, unsigned threads, py::object report) {
-        without_gil([&] { shared_->queue = Queue::create({engine, block_bytes, depth, threads}); });
-        shared_->report_dropped_failure = std::move(report);
+    PyQueue(std::string engine, uint64_t block_bytes, unsigned depth, unsigned threads, py::object report)
+        : report_dropped_failure_(report) {
+        without_gil([&] { queue_ = Queue::create({engine, block_bytes, depth, threads}); });
     }
     ~PyQueue() { close(); }
 
-    std::unique_ptr<PyRequest> submit(bool write, std::shared_ptr<File> file, py::object path,
+    std::shared_ptr<PyRequest> submit(bool write, std::shared_ptr<File> file, py::object path,
                                       uint64_t offset, bool background, py::object owner, uint64_t address,
-                                      uint64_t run_bytes, const Dimensions& sizes_and_strides,
-                                      bool checksums) {
-        shared_->sweep(/*all=*/false);
-        std::vector<Layout::Dimension> dimensions;
-        for (const auto& [size, stride_bytes] : sizes_and_strides) dimensions.push_back({size, stride_bytes});
+                                      uint64_t nbytes, bool checksums) {
+        sweep();
         auto transfer =
-            std::make_shared<Transfer>(write ? Direction::kWrite : Direction::kRead, std::move(file), offset,
-                                       Layout(reinterpret_cast<char*>(address), run_bytes, dimensions),
+            std::make_shared<Transfer>(write, file, offset, reinterpret_cast<char*>(address), nbytes,
                                        background ? Priority::kBackground : Priority::kDemand);
-        if (checksums) transfer->ask_for_checksums();
-        auto request =
-            std::make_unique<PyRequest>(shared_, Claim{transfer, std::move(owner), std::move(path)});
-        request->submit();
-        return request;
+        if (checksums) transfer->checksums.resize(checksum_count(nbytes));
+        auto request = std::make_shared<PyRequest>(queue_, transfer, owner, path, report_dropped_failure_);
+        queue_->submit(transfer);
+        return pending_.emplace_back(request);
     }
 
     void drain() {
-        wait_interruptibly([this] { return queue().inherited() || queue().wait_until_idle(kSignalCheckMs); });
-        shared_->sweep(/*all=*/true);
+        for (sweep(); !pending_.empty(); sweep()) {
+            const auto oldest = pending_.front();  // Another thread may sweep it meanwhile.
+            oldest->finish();
+        }
     }
 
     void close() {
-        without_gil([this] { queue().close(); });
-        shared_->sweep(/*all=*/true);
+        without_gil([this] { queue_->close(); });
+        sweep();
     }
 
-    Queue& queue() { return *shared_->queue; }
+    Queue& queue() { return *queue_; }
 
   private:
-    std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+    // It stops at the first request that is still running, to keep submitting cheap.
+    void sweep() {
+        while (!pending_.empty() && (queue_->inherited() || !pending_.front()->running())) {
+            // Letting go can run Python code, which may come back here, so it comes last.
+            const auto oldest = std::move(pending_.front());
+            pending_.pop_front();
+        }
+    }
+
+    const py::object report_dropped_failure_;
+    std::shared_ptr<Queue> queue_;
+    std::deque<std::shared_ptr<PyRequest>> pending_;
 };
 
 void translate_system_error(std::exception_ptr failure) {
@@ -258,13 +210,15 @@ void translate_system_error(std::exception_ptr failure) {
 
 void bind_memory(py::module_& module) {
     py::class_<IoMemory>(module, "IoMemory", py::buffer_protocol(), py::module_local())
-        .def(py::init<uint64_t, uint64_t, bool>(), "nbytes"_a, "align_bytes"_a, "inherit"_a)
+        .def(py::init<uint64_t, uint64_t, bool>())
         .def("lock", [](IoMemory& memory) { return memory.lock(); })
         .def_buffer([](IoMemory& memory) {
             return py::buffer_info(reinterpret_cast<uint8_t*>(memory.data()),
                                    static_cast<py::ssize_t>(memory.size()));
         });
-    module.def("checksums", checksums_of);
+    module.def("checksums", checksums_of, py::arg("data"),
+               "The CRC-32C of each ALIGNMENT bytes, in native byte order. It runs on this thread, without "
+               "the GIL.");
     module.def("is_io_memory", [](uint64_t address, uint64_t nbytes) {
         return IoMemory::holding(address, nbytes) != nullptr;
     });
@@ -276,33 +230,26 @@ void bind_memory(py::module_& module) {
 
 void bind_file(py::module_& module) {
     py::class_<File, std::shared_ptr<File>>(module, "File", py::module_local())
-        .def(py::init([](const std::string& path, int flags) {
-            std::shared_ptr<File> file;
-            without_gil([&] { file = std::make_shared<File>(path, flags); });
-            return file;
-        }))
+        .def(py::init<int, bool>())
         .def("main_fd", &File::main_fd)
         .def("buffered_fd", &File::buffered_fd)
         .def("direct", &File::direct)
         .def("on_disk", &File::on_disk)
         .def("is_at", &File::is_at)
-        .def("probe", [](File& file) { return retry_if_interrupted([&] { return file.probe(); }); })
         .def("allocate", [](const File& file, uint64_t offset, uint64_t nbytes) {
-            return retry_if_interrupted([&] { return file.allocate(offset, nbytes); });
+            int error = 0;
+            wait_interruptibly([&] { return (error = file.allocate(offset, nbytes)) != EINTR; });
+            return error;
         });
 
     py::class_<Hazards>(module, "Hazards", py::module_local())
         .def(py::init<>())
         .def("clear", &Hazards::clear)
-        .def("try_add", [](Hazards& hazards, bool write, const File& file, uint64_t offset, uint64_t nbytes,
-                           uint64_t address, uint64_t extent_bytes) {
-            return hazards.try_add(write ? Direction::kWrite : Direction::kRead, file,
-                                   {offset, offset + nbytes}, {address, address + extent_bytes});
-        });
+        .def("try_add", &Hazards::try_add);
 }
 
 void bind_queue(py::module_& module) {
-    py::class_<PyRequest>(module, "Request", py::module_local())
+    py::class_<PyRequest, std::shared_ptr<PyRequest>>(module, "Request", py::module_local())
         .def("done", &PyRequest::done)
         .def("wait", &PyRequest::wait)
         .def("cancel", &PyRequest::cancel)
@@ -312,20 +259,17 @@ void bind_queue(py::module_& module) {
 
     py::class_<PyQueue>(module, "Queue", py::module_local())
         .def(py::init<std::string, uint64_t, unsigned, unsigned, py::object>())
-        .def("submit", &PyQueue::submit, "write"_a, "file"_a, "path"_a, "offset"_a, "background"_a, "owner"_a,
-             "address"_a, "run_bytes"_a, "sizes_and_strides"_a, "checksums"_a = false)
+        .def("submit", &PyQueue::submit)
         .def("drain", &PyQueue::drain)
         .def("close", &PyQueue::close)
         .def("inherited", [](PyQueue& self) { return self.queue().inherited(); })
         .def("refuse_if_inherited", [](PyQueue& self) { self.queue().refuse_if_inherited(); })
         .def("set_paused", [](PyQueue& self, bool paused) { self.queue().set_paused(paused); })
-        .def("clear_faults", [](PyQueue& self) { self.queue().set_faults(std::nullopt); })
-        .def("set_faults", [](PyQueue& self, uint64_t seed, double short_rate, double late_rate,
-                              double reorder_rate, double interrupt_rate, double fail_rate, int error,
-                              uint64_t max_delay_us, uint64_t spare_first, bool reads, bool writes) {
-            self.queue().set_faults(FaultPlan{seed, short_rate, late_rate, reorder_rate, interrupt_rate,
-                                              fail_rate, error, max_delay_us, spare_first, reads, writes});
-        });
+        .def("set_faults", [](PyQueue& self, const FaultPlan& plan) { self.queue().set_faults(plan); });
+
+    py::class_<FaultPlan>(module, "FaultPlan", py::module_local())
+        .def(
+            py::init<bool, bool, uint64_t, double, double, double, double, double, int, uint64_t, int64_t>());
 }
 
 }  // namespace

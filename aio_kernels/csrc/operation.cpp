@@ -42,15 +42,29 @@ int64_t move_bytes(const Operation& operation) {
     return moved;
 }
 
+void deliver(const Operation& operation) {
+    const Piece& piece = operation.piece;
+    char* const place = operation.place();
+    if (piece.shifted) {
+        const uint64_t kept = piece.nbytes() - piece.lead_bytes;
+        std::memmove(place, place + piece.lead_bytes, kept);
+        std::memcpy(place + kept, operation.ring_run, piece.lead_bytes);
+    } else if (piece.bounced && !operation.is_write()) {
+        std::memcpy(place, operation.ring_run + piece.lead_bytes, piece.nbytes());
+    }
+    std::vector<uint32_t>& sums = operation.transfer->checksums;
+    if (!sums.empty()) checksum_blocks(place, piece.nbytes(), &sums[piece.range.begin / kAlignment]);
+}
+
 }  // namespace
 
 Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes) {
     const uint64_t left = range.end - range.begin;
     const uint64_t offset = transfer.offset + range.begin;
     const uint64_t lead = offset % kAlignment;
-    const uint64_t address = reinterpret_cast<uint64_t>(transfer.memory.base()) + range.begin;
+    const uint64_t address = reinterpret_cast<uint64_t>(transfer.memory) + range.begin;
     const uint64_t bounce_bytes = std::min(block_bytes, BounceRing::kLargestRunBytes);
-    const bool in_place = transfer.memory.contiguous() && !transfer.must_bounce;
+    const bool in_place = !transfer.must_bounce;
     const bool in_phase = in_place && address % kAlignment == lead;
     const bool whole_block = lead == 0 && left >= kAlignment;
 
@@ -65,7 +79,7 @@ Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes) {
     if (whole_block && in_phase)
         return exactly(std::min(round_down(left, kAlignment), block_bytes), false, false);
 
-    if (transfer.direction == Direction::kWrite) {
+    if (transfer.write) {
         if (whole_block) return exactly(std::min(round_down(left, kAlignment), bounce_bytes), false, true);
         // Part of a block goes through the page cache. The kernel then merges writes that share the block,
         // from any process, and keeps the file's length exact. Our own read-modify-write could do neither.
@@ -87,36 +101,24 @@ Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes) {
     return piece;
 }
 
-void Operation::aim() {
+void Operation::aim(uint64_t at_most_bytes) {
     fd = piece.buffered ? transfer->file->buffered_fd() : transfer->file->main_fd();
     file_offset = transfer->offset + piece.range.begin - piece.lead_bytes + moved_bytes;
-    const uint64_t in_place = piece.in_place_bytes();
+    const uint64_t end = std::min(piece.io_bytes, moved_bytes + at_most_bytes);
+    const uint64_t ring_begin = std::clamp(piece.in_place_bytes(), moved_bytes, end);
     span_count = 0;
-    if (moved_bytes < in_place) spans[span_count++] = {place() + moved_bytes, in_place - moved_bytes};
-    if (piece.bounced) {
-        const uint64_t done = std::max(moved_bytes, in_place) - in_place;
-        spans[span_count++] = {ring_run + done, piece.ring_bytes() - done};
-    }
+    if (moved_bytes < ring_begin) spans[span_count++] = {place() + moved_bytes, ring_begin - moved_bytes};
+    if (ring_begin < end)
+        spans[span_count++] = {ring_run + (ring_begin - piece.in_place_bytes()), end - ring_begin};
 }
 
 void Operation::run() {
-    switch (step) {
-        case Step::kGather:
-            return transfer->memory.gather(piece.range.begin, piece.nbytes(), ring_run);
-        case Step::kMove:
-            result = move_bytes(*this);
-            return;
-        case Step::kScatter:
-            if (piece.shifted) {
-                const uint64_t kept = piece.nbytes() - piece.lead_bytes;
-                std::memmove(place(), place() + piece.lead_bytes, kept);
-                std::memcpy(place() + kept, ring_run, piece.lead_bytes);
-                return;
-            }
-            return transfer->memory.scatter(piece.range.begin, piece.nbytes(), ring_run + piece.lead_bytes);
-        case Step::kChecksum:
-            return checksum_blocks(place(), piece.nbytes(),
-                                   &transfer->checksums[piece.range.begin / kAlignment]);
+    if (step == Step::kFillRing) {
+        std::memcpy(ring_run, place(), piece.nbytes());
+    } else if (step == Step::kMove) {
+        result = move_bytes(*this);
+    } else {
+        deliver(*this);
     }
 }
 

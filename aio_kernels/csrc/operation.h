@@ -28,7 +28,11 @@ struct Piece {
 Piece plan_piece(const Transfer& transfer, Range range, uint64_t block_bytes);
 
 struct Operation {
-    enum class Step { kGather, kMove, kScatter, kChecksum };
+    enum class Step {
+        kFillRing,
+        kMove,
+        kDeliver
+    };  // Delivering copies out of the ring, and takes checksums.
 
     std::shared_ptr<Transfer> transfer;
     Piece piece{};
@@ -47,12 +51,12 @@ struct Operation {
     unsigned span_count = 0;
     int64_t result = 0;
 
-    bool is_write() const { return transfer->direction == Direction::kWrite; }
+    bool is_write() const { return transfer->write; }
     bool has_moved_all() const { return moved_bytes >= piece.lead_bytes + piece.nbytes(); }
 
-    char* place() const { return transfer->memory.base() + piece.range.begin; }
+    char* place() const { return transfer->memory + piece.range.begin; }
 
-    void aim();
+    void aim(uint64_t at_most_bytes = UINT32_MAX);
     // Does the current step on the calling thread.
     void run();
 };

@@ -65,7 +65,7 @@ void Pipeline::probe(const Doorbell& doorbell) {
     auto trial = std::make_unique<Trial>();
     Operation& operation = trial->operation;
     operation.transfer =
-        std::make_shared<Transfer>(Direction::kRead, nullptr, 0, Layout(nullptr, 0), Priority::kDemand);
+        std::make_shared<Transfer>(/*write=*/false, nullptr, 0, nullptr, 0, Priority::kDemand);
     operation.fd = zeros.get();
     operation.spans[operation.span_count++] = {&trial->word, sizeof trial->word};
 
@@ -86,7 +86,7 @@ void Pipeline::probe(const Doorbell& doorbell) {
 
 void Pipeline::start(Operation& operation) {
     if (operation.piece.bounced && operation.is_write()) {
-        touch_memory(operation, Operation::Step::kGather);
+        touch_memory(operation, Operation::Step::kFillRing);
     } else if (operation.piece.bounced) {
         wait_for_turn(operation);
     } else {
@@ -108,7 +108,7 @@ void Pipeline::give_turns() {
 }
 
 void Pipeline::advance(Operations& ended) {
-    for (Operation* operation : faults_.take_due()) route(*operation);
+    while (Operation* operation = faults_.take_due()) route(*operation);
     if (kernel_) kernel_->collect(finished_);
     workers_->collect(finished_);
     do {
@@ -151,30 +151,18 @@ void Pipeline::route(Operation& operation) {
 }
 
 bool Pipeline::continue_after_step(Operation& operation) {
-    switch (operation.step) {
-        case Operation::Step::kGather:
-            wait_for_turn(operation);
-            return true;
-        case Operation::Step::kMove:
-            if (needs_another_call(operation)) {
-                move(operation);
-                return true;
-            }
-            if (operation.piece.bounced) bounced_at_device_bytes_ -= operation.piece.io_bytes;
-            if (operation.error != 0) return false;
-            if (operation.piece.bounced && !operation.is_write()) {
-                touch_memory(operation, Operation::Step::kScatter);
-                return true;
-            }
-            [[fallthrough]];
-        case Operation::Step::kScatter:
-            if (operation.transfer->checksums.empty()) return false;
-            touch_memory(operation, Operation::Step::kChecksum);
-            return true;
-        case Operation::Step::kChecksum:
-            break;
+    if (operation.step == Operation::Step::kDeliver) return false;
+    if (operation.step == Operation::Step::kFillRing) {
+        wait_for_turn(operation);
+    } else if (needs_another_call(operation)) {
+        move(operation);
+    } else {
+        if (operation.piece.bounced) bounced_at_device_bytes_ -= operation.piece.io_bytes;
+        const bool is_in_ring = operation.piece.bounced && !operation.is_write();
+        if (operation.error != 0 || (!is_in_ring && operation.transfer->checksums.empty())) return false;
+        touch_memory(operation, Operation::Step::kDeliver);
     }
-    return false;
+    return true;
 }
 
 }  // namespace aio

@@ -41,9 +41,8 @@ class ForkGuard {
             std::unique_lock lock(queue->mutex_);
             queue->forking_ = true;
             // Bounded, so that a dead disk does not hang the fork as well.
-            queue->settled_.wait_for(lock, std::chrono::seconds(10), [queue] {
-                return queue->free_operations_.size() == queue->settings_.depth;
-            });
+            queue->settled_.wait_for(lock, std::chrono::seconds(10),
+                                     [queue] { return queue->nothing_in_flight(); });
         }
     }
 
@@ -78,7 +77,6 @@ std::shared_ptr<Queue> Queue::create(const QueueSettings& settings) {
         dying->close();
         delete dying;
     });
-    queue->doorbell_.emplace();
     std::promise<void> ready;
     std::future<void> outcome = ready.get_future();
     queue->dispatcher_ = start_thread(
@@ -105,24 +103,18 @@ std::unique_lock<std::mutex> Queue::acquire() {
 void Queue::submit(const std::shared_ptr<Transfer>& transfer) {
     const auto lock = acquire();
     if (closing_) throw std::invalid_argument("this I/O queue is closed; make a new one");
-    if (transfer->memory.nbytes() == 0) {
+    if (transfer->nbytes == 0) {
         transfer->file.reset();
-        transfer->done.set();
+        transfer->done = true;
         return;
     }
-    join_line(transfer, {0, transfer->memory.nbytes()}, /*at_front=*/false);
-    ++unfinished_transfers_;
+    join_line(transfer, {0, transfer->nbytes}, /*at_front=*/false);
     submitted_ = true;
     if (!gathering_) wake_dispatcher();
 }
 
-void Queue::hurry() {
-    const auto lock = acquire();
-    if (submitted_) wake_dispatcher();
-}
-
 bool Queue::cancel(Transfer& transfer) {
-    if (transfer.done.is_set()) return transfer.error == ECANCELED && !transfer.started;
+    if (transfer.done) return transfer.error == ECANCELED && !transfer.started;
     std::shared_ptr<File> file;  // Closing can be slow, so it happens after the mutex is let go.
     const auto lock = acquire();
     if (transfer.started) return false;
@@ -130,14 +122,14 @@ bool Queue::cancel(Transfer& transfer) {
     leave_line(transfer);
     file.swap(transfer.file);
     transfer.error = ECANCELED;
-    transfer.done.set();
-    count_finished(1);
+    transfer.done = true;
+    settled_.notify_all();
     wake_dispatcher();
     return true;
 }
 
 void Queue::expedite(Transfer& transfer) {
-    if (transfer.done.is_set()) return;
+    if (transfer.done) return;
     const auto lock = acquire();
     if (transfer.priority == Priority::kDemand) return;
     transfer.priority = Priority::kDemand;
@@ -146,10 +138,12 @@ void Queue::expedite(Transfer& transfer) {
     wake_dispatcher();
 }
 
-bool Queue::wait_until_idle(int64_t timeout_ms) {
+bool Queue::wait(Transfer& transfer, int64_t timeout_ms) {
     auto lock = acquire();
+    if (submitted_) wake_dispatcher();  // The burst is over, so gathering would only delay it.
+    transfer.awaited = true;
     return settled_.wait_for(lock, std::chrono::milliseconds(timeout_ms),
-                             [this] { return unfinished_transfers_ == 0; });
+                             [&] { return transfer.done.load(); });
 }
 
 void Queue::close() {
@@ -166,6 +160,7 @@ void Queue::close() {
     std::lock_guard lock(mutex_);
     wants_work_ = false;
     doorbell_.reset();
+    bounce_.reset();
 }
 
 void Queue::set_paused(bool paused) {
@@ -174,10 +169,9 @@ void Queue::set_paused(bool paused) {
     wake_dispatcher();
 }
 
-void Queue::set_faults(const std::optional<FaultPlan>& plan) {
+void Queue::set_faults(const FaultPlan& plan) {
     const auto lock = acquire();
-    fault_plan_ = plan;
-    fault_plan_changed_ = true;
+    new_faults_ = plan;
 }
 
 void Queue::join_line(const std::shared_ptr<Transfer>& transfer, Range range, bool at_front) {
@@ -197,37 +191,36 @@ void Queue::wake_dispatcher() {
 }
 
 void Queue::dispatch(std::promise<void> ready) {
-    std::optional<BounceRing> bounce;
     std::optional<Pipeline> pipeline;
     try {
-        bounce.emplace();
         pipeline.emplace(settings_.engine, settings_.depth, settings_.threads, *doorbell_);
     } catch (const std::exception&) {
         ready.set_exception(std::current_exception());
         return;
     }
     ready.set_value();
-    run(*pipeline, *bounce);
+    run(*pipeline);
 }
 
-void Queue::run(Pipeline& pipeline, BounceRing& bounce) {
+void Queue::run(Pipeline& pipeline) {
     Operations ended;
     Operations carved;
     Line complete;
     for (;;) {
-        bool gathering;
+        bool gathering, is_over;
         {
             std::lock_guard lock(mutex_);
-            if (closing_ && unfinished_transfers_ == 0) return;
-            if (std::exchange(fault_plan_changed_, false)) pipeline.faults().set_plan(fault_plan_);
-            for (Operation* operation : ended) retire(*operation, bounce, complete);
-            carve(bounce, carved);
+            if (new_faults_) pipeline.faults().set_plan(*std::exchange(new_faults_, std::nullopt));
+            for (Operation* operation : ended) retire(*operation, complete);
+            carve(carved);
+            is_over = closing_ && demand_.empty() && background_.empty() && nothing_in_flight();
             wants_work_ = !free_operations_.empty();
             gathering = gathering_ = std::exchange(submitted_, false);
             if (forking_) settled_.notify_all();
         }
         ended.clear();
         announce(complete);
+        if (is_over) return;
         for (Operation* operation : carved) pipeline.start(*operation);
         carved.clear();
         pipeline.advance(ended);
@@ -245,7 +238,7 @@ bool Queue::has_room(Priority priority) const {
            background_bytes_ < kBackgroundBytes;
 }
 
-void Queue::carve(BounceRing& bounce, Operations& carved) {
+void Queue::carve(Operations& carved) {
     if (forking_ || (paused_ && !closing_)) return;
     for (;;) {
         Line& waiting = demand_.empty() ? background_ : demand_;
@@ -253,7 +246,7 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
         Transfer& transfer = *waiting.front();
         Range& range = transfer.remaining.back();
         const Piece piece = plan_piece(transfer, range, settings_.block_bytes);
-        char* const ring_run = piece.bounced ? bounce.take(piece.ring_bytes()) : nullptr;
+        char* const ring_run = piece.bounced ? bounce_->take(piece.ring_bytes()) : nullptr;
         if (piece.bounced && ring_run == nullptr) return;
 
         Operation& operation = *free_operations_.back();
@@ -277,10 +270,10 @@ void Queue::carve(BounceRing& bounce, Operations& carved) {
     }
 }
 
-void Queue::retire(Operation& operation, BounceRing& bounce, Line& complete) {
+void Queue::retire(Operation& operation, Line& complete) {
     const std::shared_ptr<Transfer> transfer = std::move(operation.transfer);
     const int error = operation.error;
-    if (operation.piece.bounced) bounce.give_back(operation.ring_run, operation.piece.ring_bytes());
+    if (operation.piece.bounced) bounce_->give_back(operation.ring_run, operation.piece.ring_bytes());
     if (operation.priority == Priority::kBackground) {
         --background_operations_;
         background_bytes_ -= operation.piece.io_bytes;
@@ -305,22 +298,15 @@ void Queue::retire(Operation& operation, BounceRing& bounce, Line& complete) {
 }
 
 void Queue::announce(Line& complete) {
-    if (complete.empty()) return;
-    for (const auto& transfer : complete) {
-        transfer->file.reset();
-        transfer->done.set();
+    for (; !complete.empty(); complete.pop_front()) {
+        Transfer& transfer = *complete.front();
+        transfer.file.reset();  // Closing can be slow, so it happens outside the mutex.
+        std::unique_lock lock(mutex_);
+        transfer.done = true;
+        if (!transfer.awaited) continue;
+        lock.unlock();
+        settled_.notify_all();
     }
-    const size_t count = complete.size();
-    complete.clear();
-    std::lock_guard lock(mutex_);
-    count_finished(count);
-}
-
-void Queue::count_finished(uint64_t transfers) {
-    unfinished_transfers_ -= transfers;
-    if (unfinished_transfers_ > 0) return;
-    settled_.notify_all();
-    if (closing_) doorbell_->ring();
 }
 
 }  // namespace aio

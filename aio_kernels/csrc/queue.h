@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <future>
 #include <mutex>
+#include <optional>
 
 #include "bounce_ring.h"
 #include "pipeline.h"
@@ -29,10 +30,8 @@ class Queue : NonCopyable {
     // Returns true if the transfer had not started, and so has ended with ECANCELED.
     bool cancel(Transfer& transfer);
     void expedite(Transfer& transfer);
-    // Ends the short delay in which a burst of submissions gathers. Call it before waiting for one.
-    void hurry();
-    // Returns whether all transfers are done.
-    bool wait_until_idle(int64_t timeout_ms);
+    // Returns whether the transfer is done.
+    bool wait(Transfer& transfer, int64_t timeout_ms);
     // Finishes all transfers, then returns the threads, descriptors and memory.
     void close();
 
@@ -43,7 +42,7 @@ class Queue : NonCopyable {
 
     // For tests. While paused, no operation starts; close() overrides that.
     void set_paused(bool paused);
-    void set_faults(const std::optional<FaultPlan>& plan);
+    void set_faults(const FaultPlan& plan);
 
   private:
     using Line = std::list<std::shared_ptr<Transfer>>;
@@ -57,18 +56,20 @@ class Queue : NonCopyable {
     void join_line(const std::shared_ptr<Transfer>& transfer, Range range, bool at_front);
     void leave_line(Transfer& transfer);
     void wake_dispatcher();
-    void count_finished(uint64_t transfers);
+    bool nothing_in_flight() const { return free_operations_.size() == operations_.size(); }
 
     void dispatch(std::promise<void> ready);
-    void run(Pipeline& pipeline, BounceRing& bounce);
-    void carve(BounceRing& bounce, Operations& carved);
+    void run(Pipeline& pipeline);
+    void carve(Operations& carved);
     bool has_room(Priority priority) const;
-    void retire(Operation& operation, BounceRing& bounce, Line& complete);
+    void retire(Operation& operation, Line& complete);
     void announce(Line& complete);
 
     const QueueSettings settings_;
     const uint64_t generation_ = process_generation();
-    std::optional<Doorbell> doorbell_;
+    // These two are empty once it is closed.
+    std::optional<Doorbell> doorbell_{std::in_place};
+    std::optional<BounceRing> bounce_{std::in_place};
     std::thread dispatcher_;
     std::mutex close_mutex_;
 
@@ -80,15 +81,13 @@ class Queue : NonCopyable {
     Operations free_operations_;
     unsigned background_operations_ = 0;
     uint64_t background_bytes_ = 0;
-    uint64_t unfinished_transfers_ = 0;
     bool wants_work_ = false;  // The dispatcher has room, and has not been rung since it last looked.
     bool gathering_ = false;   // It will look again shortly, so submissions need not ring.
     bool submitted_ = false;   // There are transfers that it has not seen.
     bool closing_ = false;
     bool paused_ = false;
     bool forking_ = false;
-    bool fault_plan_changed_ = false;
-    std::optional<FaultPlan> fault_plan_;
+    std::optional<FaultPlan> new_faults_;
 };
 
 }  // namespace aio

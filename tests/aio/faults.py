@@ -13,6 +13,7 @@ from errno import EIO
 from typing import Literal
 from unittest import mock
 
+from aio_kernels import _native
 from aio_kernels._queue import IoQueue, live_queues
 
 
@@ -52,19 +53,7 @@ def inject(faults: Faults, queue: IoQueue | None = None) -> Iterator[None]:
     """Apply ``faults`` to one queue, or else to all that exist or are made inside. It does not nest."""
 
     def apply(target: IoQueue) -> None:
-        target._native.set_faults(
-            faults.seed,
-            faults.short,
-            faults.late,
-            faults.reorder,
-            faults.interrupt,
-            faults.fail,
-            faults.errno,
-            round(faults.max_delay_seconds * 1e6),
-            faults.after,
-            faults.only != "write",
-            faults.only != "read",
-        )
+        target._native.set_faults(_plan(faults))
 
     def construct(target: IoQueue, **settings: object) -> None:
         plain_construct(target, **settings)
@@ -78,7 +67,7 @@ def inject(faults: Faults, queue: IoQueue | None = None) -> Iterator[None]:
             yield
     finally:
         for target in _targets(queue):
-            target._native.clear_faults()
+            target._native.set_faults(_plan(Faults()))
 
 
 @contextmanager
@@ -92,6 +81,22 @@ def paused(queue: IoQueue | None = None) -> Iterator[None]:
     finally:
         for target in targets:
             target._native.set_paused(False)
+
+
+def _plan(faults: Faults):
+    return _native.FaultPlan(
+        faults.only != "write",
+        faults.only != "read",
+        faults.seed,
+        faults.short,
+        faults.late,
+        faults.reorder,
+        faults.interrupt,
+        faults.fail,
+        faults.errno,
+        round(faults.max_delay_seconds * 1e6),
+        faults.after,
+    )
 
 
 def _targets(queue: IoQueue | None) -> list[IoQueue]:

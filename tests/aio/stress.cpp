@@ -33,30 +33,23 @@ class Slot {
         if (random() % 2) expected_.resize(1 + expected_.size() % (3 * kAlignment));
         offset_ = random() % 2 ? round_up(slot_offset, kAlignment) : slot_offset;
         const uint64_t nbytes = expected_.size();
-        const uint64_t kind = random() % 3;
-        if (kind == 0) {
-            layout_ = Layout(mapping_.emplace(nbytes, kAlignment, true).data(), nbytes);
-        } else if (kind == 1 || nbytes < 12) {
-            heap_.resize(nbytes);
-            layout_ = Layout(heap_.data(), nbytes);
+        if (random() % 2) {
+            memory_ = mapping_.emplace(nbytes, kAlignment, true).data();
         } else {
-            const uint64_t columns = nbytes / 12;
-            expected_.resize(columns * 12);
-            heap_.resize(expected_.size());
-            layout_ = Layout(heap_.data(), 4, {{3, 4}, {columns, 12}});
+            heap_.resize(nbytes);
+            memory_ = heap_.data();
         }
         const uint64_t salt = random();
         for (uint64_t index = 0; index < expected_.size(); ++index)
             expected_[index] = (salt + index * index) >> 5;
-        layout_.scatter(0, expected_.size(), expected_.data());
+        std::copy(expected_.begin(), expected_.end(), memory_);
     }
 
-    void start(Queue& queue, const std::shared_ptr<File>& file, Direction direction,
-               std::mt19937_64& random) {
-        if (direction == Direction::kRead) layout_.scatter(0, expected_.size(), zeros().data());
+    void start(Queue& queue, const std::shared_ptr<File>& file, bool write, std::mt19937_64& random) {
+        if (!write) std::fill_n(memory_, expected_.size(), 0);
         const Priority priority = random() % 2 ? Priority::kDemand : Priority::kBackground;
-        transfer_ = std::make_shared<Transfer>(direction, file, offset_, layout_, priority);
-        if (layout_.contiguous() && offset_ % kAlignment == 0) transfer_->ask_for_checksums();
+        transfer_ = std::make_shared<Transfer>(write, file, offset_, memory_, expected_.size(), priority);
+        if (offset_ % kAlignment == 0) transfer_->checksums.resize(checksum_count(expected_.size()));
         queue.submit(transfer_);
     }
 
@@ -64,13 +57,14 @@ class Slot {
     bool finish(Queue& queue, int allowed_error, std::mt19937_64& random) {
         if (random() % 3 == 0) queue.expedite(*transfer_);
         const bool cancelled = random() % 8 == 0 && queue.cancel(*transfer_);
-        queue.hurry();
-        while (!transfer_->done.wait(1000)) continue;
+        // A wait that ends by its timeout has missed its wake-up.
+        const auto began = std::chrono::steady_clock::now();
+        queue.wait(*transfer_, 100'000);
+        require(std::chrono::steady_clock::now() - began < std::chrono::seconds(100), "a wait was not woken");
         const int error = transfer_->error;
         require(cancelled ? error == ECANCELED : error == 0 || error == allowed_error, "unexpected outcome");
-        if (transfer_->direction == Direction::kRead && (error == 0 || cancelled)) {
-            std::vector<char> found(expected_.size());
-            layout_.gather(0, found.size(), found.data());
+        if (!transfer_->write && (error == 0 || cancelled)) {
+            std::vector<char> found(memory_, memory_ + expected_.size());
             require(found == (cancelled ? zeros() : expected_), "wrong bytes");
         }
         if (error == 0 && !transfer_->checksums.empty()) {
@@ -87,7 +81,7 @@ class Slot {
     std::vector<char> expected_;
     std::vector<char> heap_;
     std::optional<Mapping> mapping_;
-    Layout layout_{nullptr, 0};
+    char* memory_;
     uint64_t offset_;
     std::shared_ptr<Transfer> transfer_;
 };
@@ -102,8 +96,8 @@ unsigned call(Queue& queue, const std::shared_ptr<File>& file, unsigned caller, 
         for (unsigned index = 0; index < kSlots; ++index) {
             slots.emplace_back(random, (index * kCallers + caller) * kSlotBytes);
         }
-        for (Direction direction : {Direction::kWrite, Direction::kRead}) {
-            for (Slot& slot : slots) slot.start(queue, file, direction, random);
+        for (bool write : {true, false}) {
+            for (Slot& slot : slots) slot.start(queue, file, write, random);
             slots.remove_if([&](Slot& slot) { return !slot.finish(queue, allowed_error, random); });
         }
         checked += slots.size();
@@ -128,7 +122,8 @@ void run(const std::string& folder, const QueueSettings& settings, const FaultPl
     }
     queue->set_faults(faults);
     const std::string path = folder + "/stress.bin";
-    auto file = std::make_shared<File>(path, O_RDWR | O_CREAT | O_TRUNC);
+    const int fd = open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC, 0600);
+    auto file = std::make_shared<File>(fd, /*direct=*/fcntl(fd, F_SETFL, O_DIRECT) == 0);
 
     std::vector<std::future<unsigned>> callers;
     for (unsigned caller = 0; caller < kCallers; ++caller) {
@@ -142,12 +137,12 @@ void run(const std::string& folder, const QueueSettings& settings, const FaultPl
 
     // Two threads close it while a transfer is pending.
     std::vector<char> last(kMiB);
-    const auto pending = std::make_shared<Transfer>(Direction::kWrite, std::move(file), 1,
-                                                    Layout(last.data(), last.size()), Priority::kBackground);
+    const auto pending = std::make_shared<Transfer>(/*write=*/true, std::move(file), 1, last.data(),
+                                                    last.size(), Priority::kBackground);
     queue->submit(pending);
     std::thread other([&] { queue->close(); });
     queue->close();
-    require(pending->done.is_set(), "close left a transfer pending");
+    require(pending->done, "close left a transfer pending");
     other.join();
     std::printf("%s, seed %d: %u round trips\n", settings.engine.c_str(), static_cast<int>(faults.seed),
                 checked);
@@ -158,9 +153,9 @@ void run(const std::string& folder, const QueueSettings& settings, const FaultPl
 int main(int argc, char** argv) {
     require(argc == 2, "usage: stress FOLDER");
     for (const char* engine : {"io_uring", "linux_aio", "threads"}) {
-        run(argv[1], {engine, kMiB, 64, 4}, {0, 0, 0, 0, 0, 0, EIO, 0});
-        run(argv[1], {engine, 64 * kKiB, 5, 2}, {1, 0.3, 0.2, 0.5, 0.1, 0.02, EIO, 300});
-        run(argv[1], {engine, 512 * kKiB, 16, 3}, {2, 0.3, 0.2, 0.5, 0.1, 0.5, EFAULT, 300});
-        run(argv[1], {engine, kMiB, 32, 4}, {3, 0.1, 0.1, 0.5, 0.1, 0.01, EINVAL, 300});
+        run(argv[1], {engine, kMiB, 64, 4}, {});
+        run(argv[1], {engine, 64 * kKiB, 5, 2}, {true, true, 1, 0.3, 0.2, 0.5, 0.1, 0.02, EIO, 300});
+        run(argv[1], {engine, 512 * kKiB, 16, 3}, {true, true, 2, 0.3, 0.2, 0.5, 0.1, 0.5, EFAULT, 300});
+        run(argv[1], {engine, kMiB, 32, 4}, {true, true, 3, 0.1, 0.1, 0.5, 0.1, 0.01, EINVAL, 300});
     }
 }

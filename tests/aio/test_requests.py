@@ -141,6 +141,15 @@ def test_a_dropped_request_lets_go_while_the_queue_stays_open(queue, file):
     eventually(released)
 
 
+def test_a_request_that_was_seen_to_be_done_lets_go(queue, file):
+    tensor = locked_empty(4 * MIB, inherit=False)
+    address = tensor.data_ptr()
+    request = queue.write(file, 0, tensor)
+    del tensor
+    eventually(request.done)
+    assert "dc" not in (mapping_at(address) or {"VmFlags": []})["VmFlags"]
+
+
 def test_a_failed_write_that_nobody_waits_for_is_logged(queue, file, caplog):
     with inject(Faults(fail=1, errno=errno.ENOSPC), queue):
         queue.write(file, 0, torch.ones(1))

@@ -141,7 +141,14 @@ def test_large_strided_expanded_and_parameter_tensors(queue, file, path):
         assert path.read_bytes()[9 : 9 + source.nbytes] == raw(source)
         result = torch.nn.Parameter(torch.zeros(source.shape[::-1]))
         queue.read(file, 9, result.t()).wait()
-        assert torch.equal(result.t(), source)
+        assert torch.equal(result.t(), source) and result._version == 0
+
+
+def test_strided_tensors_of_a_dtype_that_torch_cannot_copy(queue, file):
+    source, result = random_bytes(60).view(6, 10), torch.zeros(10, 6, dtype=torch.uint8)
+    queue.write(file, 0, source.view(torch.uint4).t()).wait()
+    queue.read(file, 0, result).wait()
+    assert torch.equal(result, source.t())
 
 
 @mainly_on("linux_aio")
@@ -222,8 +229,8 @@ def test_only_unaligned_transfers_touch_the_small_bounce_ring(engine, file):
     assert resident_bytes() - before < MIB
 
 
-def shrunk():
-    tensor = torch.ones(100)
+def shrunk(step=1):
+    tensor = torch.ones(100)[::step]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -240,6 +247,7 @@ def shrunk():
         (0, lambda: torch.ones(1).expand(4), ValueError, "share memory"),
         (0, lambda: torch.ones(9).unfold(0, 3, 1), ValueError, "share memory"),
         (0, shrunk, ValueError, "freed or shrunk"),
+        (0, lambda: shrunk(step=2), ValueError, "freed or shrunk"),
     ],
 )
 def test_bad_arguments(file, offset, make, error, message):
