@@ -14,7 +14,6 @@ from offload_core._integrations._patching import Function, hooks_into
 from offload_core._loading import names_device
 from offload_core._paging.pager import Pager
 from offload_core._tensor.convert import provisional
-from offload_core._tensor.passes import watch_forward
 from offload_core._tensor.saving import watch_saving
 
 
@@ -42,7 +41,6 @@ def watch_autoencoders(pager: Pager, module: nn.Module) -> None:
     for model in module.modules():
         if _is_of_diffusers(model) and (hasattr(model, "encode") or hasattr(model, "decode")):
             for child in model.children():
-                watch_forward(pager, child)
                 watch_saving(pager, child)
 
 

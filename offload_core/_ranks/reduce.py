@@ -19,8 +19,9 @@ from offload_core._ranks.schedule import Op, Patience, Request
 from offload_core._ranks.shard import Bucket
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
 from offload_core._sizes import MIB
+from offload_core._tensor import norms
 from offload_core._tensor.layout import flattened
-from offload_core._tensor.paged import PagedTensor, handle_of, is_ordinary, note_norm, paged_copy
+from offload_core._tensor.paged import PagedTensor, handle_of, is_ordinary, paged_copy
 from offload_core._tensor.passes import untraced
 
 _ALL_REDUCE_BYTES = 256 * MIB
@@ -267,7 +268,7 @@ class Reducer:
                     pager, mean, pager.device, kind=Kind.GRADIENTS, stable_key=stable_key
                 )
             if len(mean) == count and isinstance(storage.local, PagedTensor):
-                note_norm(storage.local, storage.local)
+                norms.remember(handle_of(storage.local), storage.local)
 
     def _all_reduce(self, batch: list[Param], dtype: torch.dtype) -> None:
         """What earlier passes left in a gradient is the same on all ranks, so averaging keeps it."""

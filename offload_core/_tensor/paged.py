@@ -16,7 +16,6 @@ from offload_core._errors import UnsupportedError
 from offload_core._paging.block import Access, Block, Kind, Origin, Span, Window
 from offload_core._paging.handle import Handle, Refusal, adopted_block, new_absent_block, new_block
 from offload_core._paging.pager import Pager
-from offload_core._tensor import norms
 from offload_core._tensor.addresses import held_by_call, is_asked_by_saver
 from offload_core._tensor.layout import byte_range, first_byte, flat_bytes, is_dense
 from offload_core._tensor.passes import note_use, untraced
@@ -368,10 +367,6 @@ def is_worth_paging(pager: Pager, tensor: torch.Tensor) -> bool:
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
-
-
-def note_norm(gradient: PagedTensor, values: torch.Tensor) -> None:
-    norms.remember(gradient._handle, values)
 
 
 def _real_storage(tensor: PagedTensor) -> torch.UntypedStorage:
