@@ -56,7 +56,7 @@ class Disks:
 
 
 @dataclass(kw_only=True)
-class Resources(Disks):
+class Storage(Disks):
     host_memory: int | None = _machine(
         None,
         "SIZE",
@@ -71,6 +71,16 @@ class Resources(Disks):
         show_default="what a step leaves free",
         parse=parse_budget,
     )
+    io: dict[str, int] | None = _machine(
+        None, "SETTINGS", "I/O settings, as `offload tune` prints them.", parse=parse_io
+    )
+
+    def storage_options(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Storage)}
+
+
+@dataclass(kw_only=True)
+class Resources(Storage):
     activation_memory: int | None = _machine(
         None,
         "SIZE",
@@ -78,12 +88,9 @@ class Resources(Disks):
         show_default="what fits",
         parse=parse_size,
     )
-    io: dict[str, int] | None = _machine(
-        None, "SETTINGS", "I/O settings, as `offload tune` prints them.", parse=parse_io
-    )
 
     def engine_options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(Resources)}
+        return {**self.storage_options(), "activation_memory": self.activation_memory}
 
 
 @dataclass(kw_only=True)
@@ -299,7 +306,7 @@ class Finetune(Recipe):
 
 
 @dataclass(kw_only=True)
-class Merge(Resources, Reporting):
+class Merge(Storage, Reporting):
     """Add an adapter to the weights of its model, and save that as a model of its own."""
 
     adapter: str = argument(..., "ADAPTER", "The folder of an adapter.", parse=parse_name)

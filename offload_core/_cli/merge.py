@@ -21,7 +21,7 @@ def run(job: Merge) -> None:
     if not lora.has_adapter(job.adapter):
         raise LoadError(f"{job.adapter} has no {lora.ADAPTER_CONFIG}. Give the folder of an adapter.")
     lora.require_peft()
-    with Engine(**job.engine_options(), distributed=False) as engine, lora.model_under(job.adapter) as base:
+    with Engine(**job.storage_options(), distributed=False) as engine, lora.model_under(job.adapter) as base:
         destination.check_merged(base, output)
         config = models.load_config(base)
         quantization.refuse_merging(base, config)

@@ -66,6 +66,7 @@ def test_every_command_has_help_with_an_example(offload, command):
         (["finetune", "m", "--io", "depth=4"], "--io=.*depth.*the keys block_size, queue_depth"),
         (["generate", "m", "--prompt", "x", "--host-memory", 2], "--host-memory='2' is 2 B.*add a unit"),
         (["plan", "m", "--disk-speed", 0], "above 0"),
+        (["merge", "a", "--output", "b", "--activation-memory", 0], "No such option"),
     ],
 )
 def test_wrong_usage(offload, arguments, pattern):

@@ -47,7 +47,7 @@ def run(job: Finetune) -> int:
         ):
             status = _Run(job, group, curves, engine, output).carry_out()
     if job.merge and group.is_leader and not status:
-        shared = {**job.engine_options(), "dtype": job.dtype, "as_json": job.as_json}
+        shared = {**job.storage_options(), "dtype": job.dtype, "as_json": job.as_json}
         merge.run(Merge(adapter=str(output), output=output / destination.MERGED, **shared))
     return status
 
