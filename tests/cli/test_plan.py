@@ -65,7 +65,10 @@ def test_sizes_are_within_a_fifth_of_a_real_run(offload, medium, monkeypatch, op
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", ["--host-memory 128MiB", "--host-memory 512MiB --ranks 2"])
+@pytest.mark.parametrize(
+    "options",
+    ["--host-memory 128MiB", "--host-memory 512MiB --ranks 2", "--host-memory 256MiB --lora-rank 64"],
+)
 def test_a_real_model_stays_within_its_plan(tmp_path, monkeypatch, options):
     """By the kernel's counters, from a parent without torch, since a child's peak starts from its parent's."""
     script = (
@@ -163,6 +166,27 @@ def test_ranks_need_memory_for_what_they_gather(offload, monkeypatch):
     head_bytes = 64 << 20
     beside_cache = [each["ram_bytes"] - each["cache_bytes"] for each in (partitioned, whole)]
     assert beside_cache[0] - beside_cache[1] > 2 * head_bytes
+
+
+def test_weights_that_are_converted_pass_through_the_cache(offload, medium):
+    options = [medium, "--lora-rank", 1, "--host-memory", "1GiB", *SPEEDS, "--json"]
+    as_saved, converted = (offload("plan", *options, "--dtype", name).json() for name in ("fp32", "bf16"))
+    assert converted["cache_bytes"] == pytest.approx(1.5 * as_saved["cache_bytes"], rel=0.01)
+
+
+def test_accumulating_takes_no_swap_space_for_frozen_weights(offload, medium):
+    options = [medium, "--lora-rank", 1, "--host-memory", "4MiB", "--accumulate", 2, *SPEEDS, "--json"]
+    assert offload("plan", *options).json()["swap_bytes"] == 0
+
+
+def test_the_disk_is_measured_with_the_io_settings(offload, medium, monkeypatch):
+    used = []
+    monkeypatch.setattr(disk_speed, "_PAGE_BYTES", 1 << 18)
+    monkeypatch.setattr(disk_speed.DiskProbe, "bytes_per_second", lambda _, io, __: used.append(io) or 1e9)
+    assert (
+        offload("plan", medium, "--host-memory", "4MiB", "--tflops", 1, "--io", "queue_depth=3").status == 0
+    )
+    assert used == [{"queue_depth": 3}]
 
 
 def test_a_huge_model_needs_only_its_config(offload):

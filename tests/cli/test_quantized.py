@@ -161,9 +161,9 @@ def test_a_plan_counts_packed_bytes(offload):
     assert packed["swap_bytes"] > 0.9 * packed["weight_bytes"] > whole["swap_bytes"]
 
 
-@pytest.mark.parametrize(("method", "bits"), [("fp8", 8.5), ("mxfp4", 16)])
+@pytest.mark.parametrize(("method", "bits"), [("fp8", 8.5), ("mxfp4", 16), ("compressed-tensors", 16)])
 def test_a_plan_for_a_device_with_kernels_for_the_format(offload, monkeypatch, method, bits):
-    """MXFP4's have no gradient."""
+    """MXFP4's have no gradient, and compressed-tensors without groups packs no weights."""
     monkeypatch.setattr(planned_weights, "_unpacks_fp8", lambda _: False)
     settings = {"quant_method": method, "weight_block_size": [128, 128]}
     transformers.MixtralConfig(

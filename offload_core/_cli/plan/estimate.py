@@ -12,12 +12,13 @@ from offload_core._paging.caches import rest_of
 from offload_core._paging.host import write_ahead_bytes
 from offload_core._process import resident
 from offload_core._ranks.budget import divide
-from offload_core._sizes import GIB, MIB
+from offload_core._sizes import GIB, KIB, MIB
 from offload_core._tensor.placing import Placing
 
 _MARGIN = 1.1  # keeps what depends on timing on the safe side
 _GAPS = 33 / 32  # blocks of different sizes leave some, in the swap file and in a device's allocator
 _LEAST_LAZY_BYTES = 64 * MIB
+_TOKENIZER_BYTES_PER_WORD = KIB
 
 
 class State(NamedTuple):
@@ -85,9 +86,8 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
     if paged_bytes:
         activation_bytes = min(activation_bytes, batch.saved_bytes - paged_bytes + batch.working_bytes)
     activation_bytes += lazy_bytes + weights.unpacked_bytes
-    if (
-        table.requires_grad
-    ):  # its gradient, or the tiles of a large one. On a device, a tied head's is beside it.
+    if table.requires_grad:
+        # Its gradient, or the tiles of a large one. On a device, a tied head's is beside it.
         copies = 2 if weights.is_tied and not is_on_host else 1
         activation_bytes += copies * min(table.nbytes, heap_slack_bytes(cache))
     plain_bytes = activation_bytes + weights.all.training_state - whole.training_state
@@ -101,7 +101,9 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
         plain_bytes += weights.largest_bytes * (weights.largest_bytes <= cache)
 
     host_cache = cache if is_on_host else machine.host_budget
-    uncached_ram_bytes = sum(resident())  # this process has imported what a run would
+    host_cached = min(host_cache, max(sum(state), state.frozen + state.trained + weights.source_bytes))
+    # This process has imported what a run would, but has no tokenizer.
+    uncached_ram_bytes = sum(resident()) + _TOKENIZER_BYTES_PER_WORD * len(table)
     if is_on_host:  # the heap keeps some of what is freed
         uncached_ram_bytes += plain_bytes + min(heap_slack_bytes(cache), plain_bytes + state.gradients)
 
@@ -122,9 +124,9 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
         output_bytes=weights.all.trained,
         checkpoint_bytes=weights.all.checkpoint,
         swap_bytes=int(_GAPS * _swap_bytes(job, weights, state, host_cache, shards)),
-        ram_bytes=min(host_cache, sum(state)) + int(_MARGIN * uncached_ram_bytes),
+        ram_bytes=host_cached + int(_MARGIN * uncached_ram_bytes),
         device_bytes=0 if is_on_host else cached + int(_GAPS * plain_bytes),
-        cache_bytes=min(host_cache, sum(state)),
+        cache_bytes=host_cached,
         activation_bytes=activation_bytes,
         paged_activation_bytes=paged_bytes,
         bytes_written_per_step=written,
@@ -154,7 +156,7 @@ def _swap_bytes(job: Plan, weights: Weights, state: State, cache_bytes: int, sha
     nbytes, total, converted = state.gradients, sum(state), weights.converted
     if total > cache_bytes:
         if job.accumulate > 1:  # a gradient has pages before it is added
-            total += max(weights.largest_bytes - state.partial_gradients, 0)
+            total += max(weights.largest_trained_bytes - state.partial_gradients, 0)
         nbytes += rest_of(total, cache_bytes, weights.largest_bytes // job.ranks)
         nbytes += write_ahead_bytes(cache_bytes)
         in_place_bytes = state.frozen - converted.frozen // shards

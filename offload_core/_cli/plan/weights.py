@@ -32,15 +32,17 @@ class Weights:
         self.table = self.model.get_input_embeddings().weight
         self.is_tied = self.table is getattr(self.model.get_output_embeddings(), "weight", None)
         # A trained weight is largest in its fp32 state.
-        sizes = (kept.numel() * (4 if kept.requires_grad else kept.itemsize) for kept in paged.values())
-        self.largest_bytes = max(sizes, default=0)
+        self.largest_trained_bytes = max((4 * w.numel() for w in paged if w.requires_grad), default=0)
+        self.largest_bytes = max([self.largest_trained_bytes, *(kept.nbytes for kept in paged.values())])
         # A layer's weight is unpacked for each use, by way of a copy.
         self.unpacked_bytes = 2 * max((weight.nbytes for weight in packed), default=0)
-        is_as_saved = base.dtype == (config.dtype or torch.float32) and not quantization.saved_method(config)
+        saved_dtype, is_saved_packed = config.dtype or torch.float32, quantization.saved_method(config)
+        is_as_saved = base.dtype == saved_dtype and not is_saved_packed
         # transformers makes a stack of experts out of many saved tensors.
-        self.converted = Footprint.of(
-            kept for weight, kept in paged.items() if not is_as_saved or weight in packed or weight.dim() > 2
-        )
+        converted = [weight for weight in paged if not is_as_saved or weight in packed or weight.dim() > 2]
+        self.converted = Footprint.of(paged[weight] for weight in converted)
+        # What they are converted from passes through the cache.
+        self.source_bytes = 0 if is_saved_packed else saved_dtype.itemsize * sum(w.numel() for w in converted)
 
 
 def _packed(model: Any, quantize: str | None) -> dict[torch.Tensor, torch.Tensor]:
@@ -57,7 +59,7 @@ def _packed(model: Any, quantize: str | None) -> dict[torch.Tensor, torch.Tensor
         is_linear = type(layer) is nn.Linear or (
             method == "bitsandbytes" and type(layer).__name__ == "Conv1D"
         )
-        if (is_linear or (method == "fp8" and "experts" in name)) and (bits := _bits(settings, name)):
+        if (is_linear or (method == "fp8" and "experts" in name)) and (bits := _bits(method, settings, name)):
             for weight in layer.parameters(recurse=False):
                 if weight.dim() > 1:
                     packed[weight] = torch.empty(math.ceil(weight.numel() * bits / 8), dtype=torch.uint8)
@@ -74,10 +76,10 @@ def _unpacks_fp8(settings: dict[str, Any]) -> bool:
     return bool(quantizer.quantization_config.dequantize)
 
 
-def _bits(settings: dict[str, Any], name: str) -> float | None:
-    if not (groups := settings.get("config_groups")):  # which only compressed-tensors has
+def _bits(method: str | None, settings: dict[str, Any], name: str) -> float | None:
+    if method != "compressed-tensors":
         return (4 if settings.get("load_in_4bit") else 8) + _SCALE_BITS
-    for group in groups.values():
+    for group in (settings.get("config_groups") or {}).values():
         if group.get("weights") and any(t == "Linear" or _matches(t, name) for t in group["targets"]):
             return float(group["weights"]["num_bits"] + _SCALE_BITS)
     return None
