@@ -91,9 +91,25 @@ class IoMemory : public Mapping {
 // A transfer, with the Python object that owns its memory.
 class PyRequest : NonCopyable {
   public:
-    PyRequest(std::shared_ptr<Queue> queue, std::shared_ptr<Transfer> transfer, py::object owner,
-              py::object path, py::object report)
-        : queue_(queue), transfer_(transfer), owner_(owner), path_(path), report_dropped_failure_(report) {}
+    using Pending = std::deque<std::shared_ptr<PyRequest>>;
+
+    PyRequest(std::shared_ptr<Queue> queue, std::weak_ptr<Pending> pending,
+              std::shared_ptr<Transfer> transfer, py::object owner, py::object path, py::object report)
+        : queue_(queue),
+          pending_(pending),
+          transfer_(transfer),
+          owner_(owner),
+          path_(path),
+          report_dropped_failure_(report) {}
+
+    // It stops at the first request that is still running, to keep submitting cheap.
+    static void sweep(Pending& pending) {
+        while (!pending.empty() && (pending.front()->queue_->inherited() || !pending.front()->running())) {
+            // Letting go can run Python code, which may come back here, so it comes last.
+            const auto oldest = std::move(pending.front());
+            pending.pop_front();
+        }
+    }
 
     ~PyRequest() {
         if (outcome_seen_ || queue_->inherited() || !transfer_->write) return;
@@ -114,6 +130,7 @@ class PyRequest : NonCopyable {
             return false;
         }
         owner_ = py::none();
+        if (const auto pending = pending_.lock()) sweep(*pending);
         return true;
     }
 
@@ -142,6 +159,7 @@ class PyRequest : NonCopyable {
 
   private:
     const std::shared_ptr<Queue> queue_;
+    const std::weak_ptr<Pending> pending_;
     const std::shared_ptr<Transfer> transfer_;
     py::object owner_;
     const py::object path_;
@@ -166,14 +184,15 @@ class PyQueue : NonCopyable {
             std::make_shared<Transfer>(write, file, offset, reinterpret_cast<char*>(address), nbytes,
                                        background ? Priority::kBackground : Priority::kDemand);
         if (checksums) transfer->checksums.resize(checksum_count(nbytes));
-        auto request = std::make_shared<PyRequest>(queue_, transfer, owner, path, report_dropped_failure_);
+        auto request =
+            std::make_shared<PyRequest>(queue_, pending_, transfer, owner, path, report_dropped_failure_);
         queue_->submit(transfer);
-        return pending_.emplace_back(request);
+        return pending_->emplace_back(request);
     }
 
     void drain() {
-        for (sweep(); !pending_.empty(); sweep()) {
-            const auto oldest = pending_.front();  // Another thread may sweep it meanwhile.
+        for (sweep(); !pending_->empty(); sweep()) {
+            const auto oldest = pending_->front();  // Another thread may sweep it meanwhile.
             oldest->finish();
         }
     }
@@ -186,18 +205,11 @@ class PyQueue : NonCopyable {
     Queue& queue() { return *queue_; }
 
   private:
-    // It stops at the first request that is still running, to keep submitting cheap.
-    void sweep() {
-        while (!pending_.empty() && (queue_->inherited() || !pending_.front()->running())) {
-            // Letting go can run Python code, which may come back here, so it comes last.
-            const auto oldest = std::move(pending_.front());
-            pending_.pop_front();
-        }
-    }
+    void sweep() { PyRequest::sweep(*pending_); }
 
     const py::object report_dropped_failure_;
     std::shared_ptr<Queue> queue_;
-    std::deque<std::shared_ptr<PyRequest>> pending_;
+    const std::shared_ptr<PyRequest::Pending> pending_ = std::make_shared<PyRequest::Pending>();
 };
 
 void translate_system_error(std::exception_ptr failure) {

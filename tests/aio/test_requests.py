@@ -157,6 +157,20 @@ def test_a_failed_write_that_nobody_waits_for_is_logged(queue, file, caplog):
     assert len(caplog.messages) == 1 and file.path in caplog.text and "No space" in caplog.text
 
 
+def test_waiting_for_the_last_request_settles_the_dropped_ones(engine, file, caplog):
+    tensor = locked_empty(MIB, inherit=False)
+    address = tensor.data_ptr()
+    with IoQueue(engine=engine, queue_depth=1) as queue, inject(Faults(fail=1, errno=errno.ENOSPC), queue):
+        with paused(queue):
+            queue.write(file, 0, tensor)
+            last = queue.write(file, MIB, torch.ones(1))
+        del tensor
+        with pytest.raises(OSError):
+            last.wait()
+        assert len(caplog.messages) == 1 and "No space" in caplog.text
+        assert "dc" not in (mapping_at(address) or {"VmFlags": []})["VmFlags"]
+
+
 @pytest.mark.parametrize("close", [True, False], ids=["closed", "dropped"])
 def test_threads_and_descriptors_return(engine, tmp_path, close):
     def cycle():
