@@ -105,7 +105,7 @@ def bytes_moved_in_a_step(rank, library):
         with offload_core.Engine(rank.folder, "8MiB", accelerator="cpu") as engine:
             model = engine.offload(mlp(32, 512))
             optimizer = make(model.parameters())
-            for _ in range(2):
+            for _ in range(3):
                 optimizer.zero_grad()
                 regression_loss(model, 0, 512).backward()
                 engine.release()
