@@ -340,7 +340,7 @@ class Caches:
                 self.host.read(span.block, [(first, memory)])
             self.host.mark_used(span)
         yield windows
-        for span in spans:  # the pager adds the windows on aliases, which must stay out of the cache
+        for span in spans:
             if span.access is not Access.READ:
                 self.write("write back", span.block, span.start, windows[span].bytes(span.start, span.stop))
 

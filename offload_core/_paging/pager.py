@@ -180,7 +180,8 @@ class Pager:
                 self.aliases.quiet_for_mappings()
                 for span, storage in aliased.items():
                     if storage is not None:
-                        windows[span] = stages.enter_context(self._staged(span, storage))
+                        # A new dict, since the caches still use theirs.
+                        windows = windows | {span: stages.enter_context(self._staged(span, storage))}
                 yield [windows[span] for span in spans]
             if self.uses_disk:
                 self.heap.note_turnover(sum(span.frame_bytes for span in cached if not span.on_device))
