@@ -3,6 +3,7 @@
 A gradient's norm is known already. Multiplying it by a number is put off, and AdamW folds that into its own pass.
 """
 
+import functools
 from typing import Any, TypeGuard
 
 import torch
@@ -28,7 +29,7 @@ def norm(call: Call) -> Any:
     return [known] if is_foreach else known
 
 
-def multiply(call: Call) -> Any:
+def multiply(call: Call, copies: dict[int, torch.Tensor] | None = None) -> Any:
     """`mul_`, or one entry of `_foreach_mul_`. The factor stays on its device, so that the host need not wait."""
     tensor, factor = call.tensors[0], call.args[1]
     is_scalar = type(factor) is torch.Tensor and factor.dim() == 0 and factor.is_floating_point()
@@ -37,7 +38,10 @@ def multiply(call: Call) -> Any:
         return elementwise(call)
     tensor._handle.bring_up_to_date()
     if is_scalar:  # the program may change its own before the work is done
-        factor = factor.clone()
+        copies = {} if copies is None else copies
+        if id(factor) not in copies:
+            copies[id(factor)] = factor.clone()
+        factor = copies[id(factor)]
     if (is_scalar and not factor.is_cpu) or factor != 1:
         Scaling(tensor, factor)
         if tensor._handle.pager.is_aliased(tensor._handle.block):
@@ -50,7 +54,7 @@ def norm_each(call: Call) -> Any:
 
 
 def multiply_each(call: Call) -> None:
-    one_at_a_time(call, multiply)
+    one_at_a_time(call, functools.partial(multiply, copies={}))
 
 
 def _is_whole_gradient(tensor: torch.Tensor) -> TypeGuard[PagedTensor]:
