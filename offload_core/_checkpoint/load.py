@@ -110,7 +110,8 @@ class _Load:
             logger.warning(
                 "The checkpoint was saved by %d ranks and is loaded by %d. Ranks that were there get their own "
                 "`extra` and random state; any others get rank 0's `extra`, and keep their random state.",
-                *(self._saver_count, self.coordinator.size),
+                self._saver_count,
+                self.coordinator.size,
             )
 
     def _open(
