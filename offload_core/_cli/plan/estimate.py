@@ -12,12 +12,12 @@ from offload_core._paging.caches import rest_of
 from offload_core._paging.host import write_ahead_bytes
 from offload_core._process import resident
 from offload_core._ranks.budget import divide
-from offload_core._sizes import GIB, KIB, MIB
+from offload_core._sizes import KIB
+from offload_core._tensor.lazy import head
 from offload_core._tensor.placing import Placing
 
 _MARGIN = 1.1  # keeps what depends on timing on the safe side
 _GAPS = 33 / 32  # blocks of different sizes leave some, in the swap file and in a device's allocator
-_LEAST_LAZY_BYTES = 64 * MIB
 _TOKENIZER_BYTES_PER_WORD = KIB
 
 
@@ -67,9 +67,10 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
     cache = budget if job.ranks == 1 else divide(budget, shards_weights=not job.whole_weights)[0]
     shards = 1 if job.whole_weights else job.ranks
 
-    lazy_bytes = _lazy_logits_bytes(job, weights, cache)
+    reserve_bytes = machine.free_bytes // RESERVE_SHARE
+    lazy_bytes = _lazy_logits_bytes(job, weights, cache, reserve_bytes)
     batch = count_batch(weights.model, job, has_lazy_logits=lazy_bytes > 0)
-    room = default_room(machine.free_bytes, budget, machine.free_bytes // RESERVE_SHARE)
+    room = default_room(machine.free_bytes, budget, reserve_bytes)
     activation_budget = room if job.activation_memory is None else job.activation_memory
     paged_bytes = max(batch.saved_bytes - activation_budget, 0)
     pages_table = Placing(cache, is_on_host, True).is_never_plain(table.nbytes) and table.requires_grad
@@ -138,17 +139,15 @@ def make_estimate(job: Plan, weights: Weights, machine: Machine) -> Estimate:
     )
 
 
-def _lazy_logits_bytes(job: Plan, weights: Weights, cache_bytes: int) -> int:
-    """What the logits take at once if they are lazy, as docs/paged-tensors.md has it, and otherwise 0."""
-    words = len(weights.table)
+def _lazy_logits_bytes(job: Plan, weights: Weights, cache_bytes: int, reserve_bytes: int) -> int:
+    """What the logits take at once if they are lazy, and otherwise 0."""
     widest = max(weight.size(-1) for weight in weights.model.parameters() if weight.dim() > 1)
-    whole_bytes = 4 * job.batch_size * job.sequence_length * words
-    room_bytes = max(cache_bytes // 2, _LEAST_LAZY_BYTES)
-    if job.activation_memory is not None:
-        room_bytes = min(room_bytes, max(job.activation_memory, _LEAST_LAZY_BYTES // 4))
-    if whole_bytes <= room_bytes or words <= max(2 * widest, 4 * weights.table.size(1)):
-        return 0
-    return min(room_bytes, whole_bytes // 2, 2 * GIB)
+    whole_bytes = 4 * job.batch_size * job.sequence_length * len(weights.table)
+    room_bytes = max(
+        head.room_for_logits(cache_bytes, reserve_bytes, job.activation_memory), head.MIN_LAZY_BYTES
+    )
+    is_lazy = whole_bytes > room_bytes and head.is_head(len(weights.table), weights.table.size(1), widest)
+    return is_lazy * min(room_bytes, whole_bytes // 2, head.MAX_BATCH_BYTES)
 
 
 def _swap_bytes(job: Plan, weights: Weights, state: State, cache_bytes: int, shards: int) -> int:

@@ -18,9 +18,9 @@ from offload_core._torch_private import Op
 
 MIN_WIDENING = 4
 # Sizes are those in fp32, which is what a loss works in.
-_MIN_BYTES, _MIN_BYTES_WITH_BUDGET = 64 * MIB, 16 * MIB
+_MIN_BYTES, MIN_LAZY_BYTES = 64 * MIB, 16 * MIB
 # A batch passes over the whole weight, which may come from disk.
-_MIN_BATCH_ROWS, _MAX_BATCH_BYTES = 128, 2 * GIB
+_MIN_BATCH_ROWS, MAX_BATCH_BYTES = 128, 2 * GIB
 _MAX_HOST_TILE_BYTES, _MAX_DEVICE_TILE_BYTES = 8 * MIB, 256 * MIB
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
@@ -34,14 +34,27 @@ def note_widths(pager: Pager, module: torch.nn.Module) -> None:
     _widest_inputs[pager] = max([_widest_inputs.get(pager, 0), *widths])
 
 
+def is_head(outputs: int, inputs: int, widest_inputs: int) -> bool:
+    return outputs > max(MIN_WIDENING * inputs, 2 * widest_inputs)
+
+
+def room_for_logits(budget_bytes: int, reserve_bytes: int, activation_bytes: int | None) -> int:
+    """Logits up to this size are whole, and a batch of larger ones is no larger."""
+    room_bytes = max(budget_bytes // 2, min(_MIN_BYTES, reserve_bytes))
+    return room_bytes if activation_bytes is None else min(room_bytes, activation_bytes)
+
+
 def lazy_product(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyTensor | None:
     *addend, inputs, right = args
     if not isinstance(right, PagedTensor) or inputs.dim() != 2 or right.dim() != 2:
         return None
     height, width, pager = inputs.shape[0], right.shape[1], right._handle.pager
-    if 4 * height * width <= _MIN_BYTES_WITH_BUDGET or (tiling := _tiling(right, height, width)) is None:
+    if 4 * height * width <= MIN_LAZY_BYTES or (tiling := _tiling(right, height, width)) is None:
         return None
-    is_head = width > 2 * _widest_inputs.get(pager, width) and right.stride() == (1, len(right))
+    is_of_head = is_head(width, len(right), _widest_inputs.get(pager, width)) and right.stride() == (
+        1,
+        len(right),
+    )
     is_usual = (
         op in _PRODUCTS
         and not kwargs
@@ -51,7 +64,7 @@ def lazy_product(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyTen
         and all((tensor.dtype, tensor.device) == (right.dtype, right.device) for tensor in args)
         and all(t.shape == (width,) and (is_ordinary(t) or isinstance(t, PagedTensor)) for t in addend)
     )
-    if not (is_head and is_usual) or _torch_private.is_transform_active():
+    if not (is_of_head and is_usual) or _torch_private.is_transform_active():
         return None
     pager.check_usable()
     if pager.is_capturing():
@@ -63,12 +76,10 @@ def lazy_product(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyTen
 
 def _tiling(weight: PagedTensor, height: int, width: int) -> Tiling | None:
     """None if the result is small enough to be whole, which a batch always is."""
-    row_bytes, half_budget = 4 * width, budget_of(weight) // 2
-    pager = weight._handle.pager
-    room_bytes = max(half_budget, min(_MIN_BYTES, pager.activation_budget.reserve_bytes))
-    if (activation_bytes := pager.settings.activation_bytes) is not None:
-        room_bytes = min(room_bytes, activation_bytes)
-    batch_rows = max(min(room_bytes, _MAX_BATCH_BYTES) // row_bytes, _MIN_BATCH_ROWS)
+    row_bytes, pager = 4 * width, weight._handle.pager
+    reserve_bytes = pager.activation_budget.reserve_bytes
+    room_bytes = room_for_logits(budget_of(weight), reserve_bytes, pager.settings.activation_bytes)
+    batch_rows = max(min(room_bytes, MAX_BATCH_BYTES) // row_bytes, _MIN_BATCH_ROWS)
     if height * row_bytes <= room_bytes:
         return None
     batch_rows = math.ceil(height / max(math.ceil(height / batch_rows), 2))
