@@ -12,8 +12,7 @@ from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, resolve_accelerator
 from aio_kernels import ALIGNMENT
-from offload_core._checkpoint.load import load
-from offload_core._checkpoint.save import save
+from offload_core._checkpoint.save import Save
 from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
 from offload_core._folders import Folder, checkpoint_folder, swap_folders
@@ -28,7 +27,8 @@ from offload_core._paging.block import Kind
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
 from offload_core._ranks.data_parallel import join
-from offload_core._ranks.process_group import local_ranks, start_if_launched
+from offload_core._ranks.launcher import local_ranks
+from offload_core._ranks.process_group import start_if_launched
 from offload_core._settings import MIN_BUDGET_BYTES, MIN_PAGED_BYTES, check_io, parse_budget
 from offload_core._sizes import parse_size
 from offload_core._tensor.convert import with_plain_buffers
@@ -208,7 +208,7 @@ class Engine:
         """
         self._pager.check_usable()
         folder = checkpoint_folder(path)
-        save(self._pager, self._accelerator, self._group, folder, model, optimizer, extra, exclude_frozen)
+        self._group.save(lambda: Save(self._pager, folder, model, optimizer, extra, exclude_frozen))
 
     def load_checkpoint(
         self,
@@ -224,8 +224,7 @@ class Engine:
         Without `strict`, the model keeps what the checkpoint lacks, and what only that has is passed over.
         """
         self._pager.check_usable()
-        folder = checkpoint_folder(path)
-        return load(self._pager, self._accelerator, self._group, folder, model, optimizer, strict)
+        return self._group.load(checkpoint_folder(path), model, optimizer, strict)
 
     def stats(self) -> Stats:
         """A snapshot of the engine's traffic and memory."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import resource
 import tempfile
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from offload_core._errors import ConfigError
 from offload_core._sizes import format_size
 
 Folder = str | os.PathLike[str]
+
+IN_RAM = ("tmpfs", "ramfs")
 
 
 def swap_folders(nvme_path: Folder | Sequence[Folder] | None) -> list[Path]:
@@ -61,3 +64,14 @@ def _default_folder() -> Path:
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else Path(tempfile.gettempdir())
+
+
+def file_system(folder: Path) -> str:
+    """The type of the file system, such as ext4."""
+    path, found = folder.resolve(), (0, "unknown")
+    with open("/proc/self/mounts", errors="surrogateescape") as mounts:
+        for _, escaped, kind, *_ in map(str.split, mounts):
+            point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
+            if path.is_relative_to(point) and len(point.parts) >= found[0]:  # a later mount hides an earlier
+                found = len(point.parts), kind
+    return found[1]

@@ -1,6 +1,5 @@
 """The process's own memory, as the kernel and the C library see it."""
 
-import contextlib
 import ctypes
 import mmap
 import os
@@ -9,8 +8,6 @@ from typing import NamedTuple
 from offload_core._sizes import KIB
 
 libc = ctypes.CDLL(None, use_errno=True)
-
-_MADV_POPULATE_READ = 22
 
 
 class Resident(NamedTuple):
@@ -31,16 +28,6 @@ def peak_resident_bytes() -> int:
     # Not getrusage, whose figure a process inherits from the one that started it.
     with open("/proc/self/status", "rb") as status:
         return next(int(line.split()[1]) * KIB for line in status if line.startswith(b"VmHWM"))
-
-
-def fresh_zeros(nbytes: int, *, huge_pages: bool) -> mmap.mmap:
-    """Memory that costs nothing until written, and then takes a page fault every 2 MiB or every 4 KiB."""
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages, or one before 5.14
-        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-        if not huge_pages:
-            memory.madvise(_MADV_POPULATE_READ)  # or reading would take a fault for each page too
-    return memory
 
 
 def drop_mapped_pages(address: int, nbytes: int) -> None:

@@ -67,7 +67,7 @@ class Transaction:
                 (self._folder / name).unlink(missing_ok=True)
 
     def _predecessor(self, stem: str) -> Path:
-        """The old file of the same part. For a part or a rank that is new, that of the weights."""
+        """The old file of the same part. For a part or a saver that is new, that of the weights."""
         names = (name for part in (stem, "model") for name in self._old_names if name.startswith(f"{part}-"))
         files = (self._folder / name for name in names if stem != "manifest" and _OWN_NAME.fullmatch(name))
         return next(filter(Path.exists, files), self._folder / manifest.NAME)

@@ -15,6 +15,7 @@ from offload_core._sizes import format_size
 
 NAME = "manifest.json"
 VERSION = 1
+OTHER_SAVERS = "other_ranks"
 _FORMAT = "offload-core checkpoint"
 _MAX_BYTES = 100_000_000
 
@@ -97,8 +98,13 @@ def file_names(manifest: Manifest) -> list[str]:
     return [record["name"] for record in manifest["files"].values()]
 
 
-def file_key(part: str, rank: int) -> str:
-    return f"{part}{rank or ''}"
+def savers(manifest: Manifest) -> list[dict[str, Any]]:
+    """The `extra` and `rng` of each process that saved."""
+    return [manifest, *manifest.get(OTHER_SAVERS, [])]
+
+
+def file_key(part: str, saver: int) -> str:
+    return f"{part}{saver or ''}"
 
 
 def salvage_file_names(folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""The tensors of one part of a checkpoint, whichever ranks wrote them and whichever now read them."""
+"""The tensors of one part of a checkpoint, which may lie in several files."""
 
 import contextlib
 import stat
@@ -7,33 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from aio_kernels import File
-from offload_core._checkpoint.coordinator import Coordinator, is_partitioned
 from offload_core._checkpoint.header import Entry
 from offload_core._checkpoint.manifest import checked_entries, damaged
 from offload_core._checkpoint.stream import Observer, Stream
 from offload_core._checkpoint.values import TensorReference, decode
 from offload_core._errors import CheckpointError, OffloadError
 from offload_core._paging.pager import Pager
-from offload_core._tensor.layout import CPU, flattened
-from offload_core._tensor.paged import PagedTensor, block_of, meta_like, new_paged, pager_of
+from offload_core._tensor.layout import CPU
+from offload_core._tensor.paged import PagedTensor, block_of, new_paged
 
 # Makes the empty tensor that a saved one is read into, given that one's layout.
 Allocator = Callable[[TensorReference, torch.Tensor], torch.Tensor]
 
 
 class Reader:
-    def __init__(self, pager: Pager, folder: Path, stream: Stream, coordinator: Coordinator) -> None:
-        self._pager, self.folder, self._stream, self._coordinator = pager, folder, stream, coordinator
+    def __init__(self, pager: Pager, folder: Path, stream: Stream) -> None:
+        self._pager, self.folder, self._stream = pager, folder, stream
         self._files: dict[str, File] = {}  # by tensor name, like all that follow
         self._entries: dict[str, Entry] = {}
         self._allocated: dict[str, torch.Tensor] = {}
         self._unread: dict[str, torch.Tensor] = {}
         self.checksums: dict[str, str] = {}
-        # For tensors that the ranks have verified between them: the checksum of each rank's share.
-        self.share_checksums: dict[str, list[str]] = {}
 
     def open(self, record: dict[str, Any], resources: contextlib.ExitStack) -> None:
         """Add a file of the manifest. It stays open, so another process may replace the checkpoint meanwhile."""
@@ -52,33 +48,10 @@ class Reader:
         return self._entries[name].tensor
 
     def verify(self, names: Iterable[str] | None = None) -> None:
-        unverified = (self._files.keys() if names is None else set(names)) - self.share_checksums.keys()
-        self._read_whole({name: self.layout(name) for name in unverified})
-
-    def verify_some(self) -> dict[str, list[str]]:
-        """Verify this rank's lot of the tensors, and return their `share_checksums`."""
-        ranks = self._coordinator.assign({name: self.layout(name).nbytes for name in self._files})
-        layouts = {name: self.layout(name) for name, rank in ranks.items() if rank == self._coordinator.rank}
-        hashes = {name: [xxhash.xxh3_64() for _ in range(self._coordinator.size)] for name in layouts}
-
-        def observe(name: str, start: int, data: memoryview) -> None:
-            itemsize = layouts[name].itemsize
-            for state, share in zip(
-                hashes[name], self._coordinator.shares(layouts[name].numel()), strict=True
-            ):
-                low, high = (max(index * itemsize - start, 0) for index in (share.start, share.stop))
-                state.update(data[low:high])
-
-        self._read_whole(layouts, observe)
-        return {name: [state.hexdigest() for state in states] for name, states in hashes.items()}
+        self._read_whole({name: self.layout(name) for name in (self._files if names is None else names)})
 
     def read(self, targets: Mapping[str, torch.Tensor]) -> None:
-        partitioned = {name: target for name, target in targets.items() if is_partitioned(target)}
-        self._read_whole({name: target for name, target in targets.items() if name not in partitioned})
-        if partitioned:
-            with self._coordinator.overwriting(list(partitioned.values())) as shares:
-                for (name, target), share in zip(partitioned.items(), shares, strict=True):
-                    self._read_share(name, target, share)
+        self._read_whole(targets)
 
     def is_unchanged_original(self, tensor: torch.Tensor, checksum: str) -> bool:
         """A frozen weight that is still read in place from a pretrained model need not move to the swap space."""
@@ -127,17 +100,3 @@ class Reader:
         for name, checksum in found.items():
             if checksum != expected[name]:
                 raise damaged(Path(self._files[name].path), f"tensor {name!r} does not match its checksum")
-
-    def _read_share(self, name: str, target: torch.Tensor, values: torch.Tensor) -> None:
-        assert isinstance(target, PagedTensor)
-        rank = self._coordinator.rank
-        share = self._coordinator.shares(target.numel())[rank]
-        if not target.is_contiguous():  # a share goes by memory order, and the file by rows
-            whole = new_paged(pager_of(target), meta_like(target), CPU)
-            self._read_whole({name: whole})
-            values.copy_(flattened(whole)[share])
-            return
-        checksum = self.share_checksums[name][rank]
-        if target.requires_grad or not self.is_unchanged_original(values, checksum):
-            entry = Entry(values, self._entries[name].offset + share.start * target.itemsize)
-            self._check(self._stream.read(self._files[name], {name: entry}), {name: checksum})

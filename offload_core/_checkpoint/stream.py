@@ -11,11 +11,9 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from accelerators import Accelerator
 from aio_kernels import ALIGNMENT, File, Request
-from offload_core._checkpoint.coordinator import is_partitioned
 from offload_core._checkpoint.header import Entry
-from offload_core._paging.settings import Settings
+from offload_core._paging.pager import Pager
 from offload_core._sizes import KIB, MIB, round_up
 from offload_core._tensor.deferred import Deferred
 from offload_core._tensor.layout import first_byte
@@ -49,7 +47,8 @@ class _Piece(NamedTuple):
 class Stream:
     """Entries must be in file order. Transfers return each tensor's checksum, and fail with OSError."""
 
-    def __init__(self, accelerator: Accelerator, settings: Settings) -> None:
+    def __init__(self, pager: Pager) -> None:
+        accelerator, settings = pager.accelerator, pager.settings
         share = round_up(settings.host_bytes // _BATCHES_PER_BUDGET, ALIGNMENT)
         self._batch_bytes = min(max(share, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
         # A batch starts and ends anywhere, and a transfer on whole blocks.
@@ -180,8 +179,8 @@ def _read_around_the_cache(tensor: PagedTensor, start: int, memory: torch.Tensor
 
     An update that was put off then has nowhere to leave its results. It runs here on copies, and stays pending.
     """
-    handle, is_local = handle_of(tensor), not is_partitioned(tensor)
-    with handle.pager.guard.lock if is_local else contextlib.nullcontext():  # serving other ranks takes it
+    handle, is_local = handle_of(tensor), block_of(tensor).remote is None
+    with handle.pager.guard.lock if is_local else contextlib.nullcontext():  # as `Remote` requires
         work = handle.pending
         if is_local and isinstance(work, Deferred) and work.can_preview(handle):
             handle.pager.read(handle.block, [(start, memory)])

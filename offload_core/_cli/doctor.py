@@ -4,7 +4,6 @@ import importlib.metadata
 import mmap
 import os
 import platform
-import re
 import resource
 import shutil
 from collections.abc import Iterator
@@ -21,12 +20,11 @@ from offload_core._cli.display import say_json, show_table, without_logging
 from offload_core._cli.jobs import Doctor
 from offload_core._cli.paths import nearest_existing
 from offload_core._engine import host_budget
-from offload_core._folders import advice_for, swap_folders
+from offload_core._folders import IN_RAM, advice_for, file_system, swap_folders
 from offload_core._sizes import GIB, MIB, format_size
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "error": "red"}
 _OVERRIDES = ("OFFLOAD_ACCELERATOR", "DS_ACCELERATOR")
-_IN_RAM = ("tmpfs", "ramfs")
 _REMOTE = ("nfs", "cifs", "smb", "9p", "fuse", "ceph", "lustre", "virtiofs")
 _COPY_ON_WRITE = ("btrfs", "zfs", "bcachefs")
 _LITTLE_DISK_BYTES, _LITTLE_RAM_BYTES = 4 * GIB, GIB
@@ -202,7 +200,7 @@ def _folder(folder: Path) -> Iterator[Finding]:
     yield Finding("swap folder", "ok", f"{folder}{'' if existing == folder else ', to be made'}", facts=where)
 
     detail = kind = file_system(existing)
-    if kind in _IN_RAM:
+    if kind in IN_RAM:
         detail += ": in RAM, so swapping saves no memory"
     elif kind.startswith(_REMOTE):
         detail += ": remote or in user space, so slow"
@@ -222,17 +220,6 @@ def _folder(folder: Path) -> Iterator[Finding]:
     detail = f"{format_size(free_bytes)}: enough to train all of {free_bytes / 16e9:.2f} billion parameters"
     fix = "Free some space, or give --nvme-path a larger disk."
     yield _judge("free space", detail, free_bytes >= _LITTLE_DISK_BYTES, fix, **where, free_bytes=free_bytes)
-
-
-def file_system(folder: Path) -> str:
-    """The type of the file system, such as ext4."""
-    path, found = folder.resolve(), (0, "unknown")
-    with open("/proc/self/mounts", errors="surrogateescape") as mounts:
-        for _, escaped, kind, *_ in map(str.split, mounts):
-            point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
-            if path.is_relative_to(point) and len(point.parts) >= found[0]:  # a later mount hides an earlier
-                found = len(point.parts), kind
-    return found[1]
 
 
 def _try_a_transfer(folder: Path) -> tuple[bool, bool]:

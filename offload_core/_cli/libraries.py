@@ -4,8 +4,11 @@ import importlib.util
 
 from offload_core._errors import OffloadError
 
+_REQUIREMENTS = {"transformers": "'transformers>=5'", "datasets": "'datasets>=4'"}
+
 
 def require(library: str, purpose: str) -> None:
     # A folder of the user's that is called `datasets` is found too, but has no origin.
     if not getattr(importlib.util.find_spec(library), "origin", None):
-        raise OffloadError(f"{purpose} needs {library}: pip install {library.replace('_', '-')}.")
+        requirement = _REQUIREMENTS.get(library, library.replace("_", "-"))
+        raise OffloadError(f"{purpose} needs {library}: pip install {requirement}.")

@@ -20,6 +20,7 @@ from offload_core._errors import ConfigError, LoadError
 from offload_core._integrations.quantizers import quantization_of
 from offload_core._loading import check_quantization
 from offload_core._loading.pretrained import explaining_failure
+from offload_core._ranks.launcher import is_main_process
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def load_config(name: str) -> Any:
 
 def _may_show_bars() -> bool:
     """transformers' bars, for downloading, loading and saving, would garble a log or those of another rank."""
-    return sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
+    return sys.stderr.isatty() and is_main_process()
 
 
 def load_model(

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from offload_core._errors import UnsupportedError
 from offload_core._integrations._owners import owner_of
 from offload_core._integrations._patching import Function, hooks_into
-from offload_core._ranks import is_data_parallel, set_requires_gradient_sync
+from offload_core._ranks.param import is_data_parallel, set_requires_gradient_sync
 from offload_core._tensor.passes import untraced
 
 _NEEDS_REDUCER = ("mixed_precision", "delay_all_reduce_named_params")

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
     from accelerators import Event, Stream
     from aio_kernels import Request
-    from offload_core._storage.checksums import Checksums
     from offload_core._storage.source import SourceFile
     from offload_core._storage.swap import Slot
 
@@ -113,7 +112,7 @@ class Page:
     frame_bytes: int
     home: Home
     slot: Slot | None = None  # in the swap space, from when it is written there until it changes
-    checksums: Checksums | None = None  # of what was last written to the swap space
+    checksums: bytes | None = None  # of each `ALIGNMENT` bytes that were last written to the swap space
     buffer: Buffer | None = None  # if set, it has the newest bytes
     frame: Frame | None = None
     content: Content = Content.NOTHING
@@ -243,7 +242,7 @@ class Remote(ABC):
     @property
     @abstractmethod
     def is_changing(self) -> bool:
-        """Whether the ranks are writing their shares, as in an optimizer's step."""
+        """Whether it is being written, as in an optimizer's step."""
 
     @abstractmethod
     def dispatch(self, call: Any, rule: Callable[[Any], Any]) -> Any:

@@ -177,7 +177,7 @@ class HostBudget:
     def __init__(self, cache: HostCache, own_bytes: int, sharers: int, stats: Stats) -> None:
         self._cache = cache
         self._own_bytes = own_bytes
-        self._sharers = sharers  # the ranks of this machine, which all do the same
+        self._sharers = sharers  # the processes that share this machine's RAM, and all do the same
         self._stats = stats
         self._next_poll = 0.0
 

@@ -10,7 +10,7 @@ import torch
 from accelerators import Accelerator
 from offload_core._errors import OffloadError, StorageError
 from offload_core._paging.arena import Arena
-from offload_core._paging.block import Access, Block, Content, Home, Kind, Page, Span, Window
+from offload_core._paging.block import Access, Block, Buffer, Content, Home, Kind, Page, Span, Window
 from offload_core._paging.device import DeviceCache, buffers_of
 from offload_core._paging.disk import Disk
 from offload_core._paging.host import HostCache
@@ -156,6 +156,23 @@ class Caches:
                 windows |= pins.enter_context(self._pin_on_host(on_host, read_ahead))
             yield windows
         self._after_op(use, spans, read_ahead)
+
+    def find_on_host(self, block: Block) -> Window | None:
+        """For a read without a pin, which is possible while there is nothing to plan."""
+        return None if self.is_short else block.window
+
+    def find_on_device(self, block: Block, nbytes: int, to_note: list[Span] | None) -> Buffer | None:
+        """For a read without a pin. If reads are being planned, it must be of all of the block, and be noted."""
+        if (buffer := block.buffer) is None or (device := self.device) is None:
+            return None
+        if self.most_paged_bytes > device.capacity:  # `is_short`, without the call
+            if to_note is None or not (buffer.is_small or nbytes == block.nbytes):
+                return None
+            if not buffer.is_small:
+                to_note.append(block.read_on_device)
+        if buffer.upload is not None or device.prefetched:
+            device.use(buffer)
+        return buffer
 
     def note_read(self, label: Hashable, spans: Sequence[Span]) -> None:
         """After an op that found all that it read on the device, and so needed no pin."""

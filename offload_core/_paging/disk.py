@@ -9,14 +9,13 @@ import torch
 
 import aio_kernels
 from accelerators import Accelerator
-from aio_kernels import ALIGNMENT, File, IoQueue, Priority, Request
+from aio_kernels import ALIGNMENT, CHECKSUM_BYTES, File, IoQueue, Priority, Request
 from offload_core._errors import ConfigError, StorageError
 from offload_core._folders import advice_for
 from offload_core._paging.block import Block, Content, Home, Page
 from offload_core._paging.stats import Stats
 from offload_core._paging.timeline import Timeline
 from offload_core._sizes import round_up
-from offload_core._storage.checksums import Checksums
 from offload_core._storage.mapping import is_mappable, map_slots
 from offload_core._storage.swap import Slot, SwapSpace
 
@@ -92,7 +91,7 @@ class Disk:
         elif page.content is Content.DIRTY:
             self.stats.bytes_written += page.frame_bytes
             if self._takes_checksums:
-                page.checksums = Checksums(self._sums(page.request, page))
+                page.checksums = self._sums(page.request, page)
             page.home = Home.SWAP
         page.content = Content.CLEAN
         self._forget_request(page)
@@ -153,7 +152,7 @@ class Disk:
         """After the block's mapping may have been written: what it holds now is what later reads must give."""
         if self._takes_checksums:
             for page in block.pages:
-                page.checksums = Checksums(_mapped_sums(page))
+                page.checksums = _mapped_sums(page)
 
     def close(self) -> None:
         self._queue.close()
@@ -227,7 +226,7 @@ def _mapped_sums(page: Page) -> bytes:
 
 def _verify(page: Page, sums: bytes, offset: int = 0) -> None:
     assert page.checksums is not None
-    if not page.checksums.match(sums, offset):
+    if not page.checksums.startswith(sums, offset // ALIGNMENT * CHECKSUM_BYTES):
         file, start = _locate(page)
         raise StorageError(
             f"The swap file in {file.path} returned damaged data, between bytes {start} and "

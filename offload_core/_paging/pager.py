@@ -17,6 +17,7 @@ from accelerators import Accelerator, Stream
 from offload_core._cpu_tuning import CoreClaim
 from offload_core._errors import OffloadError
 from offload_core._heap import Heap
+from offload_core._paging.admission import Admission
 from offload_core._paging.aliases import Aliases
 from offload_core._paging.arena import Arena
 from offload_core._paging.block import Access, Block, Kind, Origin, Span, Window, choose_page_bytes
@@ -55,13 +56,14 @@ class Pager:
         self.timeline = Timeline()
         self.norm_form: Hashable = None  # how a gradient's norm was last asked for
         self.is_capturing = accelerator.is_capturing
-        self._accelerator = accelerator
+        self.accelerator = accelerator
         # Elements that may reach weights before the next look at the memory.
         self.unwatched_inputs = sys.maxsize
         disk = Disk(accelerator, settings.io, swap, self.timeline, checksums=settings.checksums)
         arena = Arena(settings.host_bytes + settings.spare_host_bytes, accelerator.pinned_empty)
         self.caches = Caches(accelerator, disk, arena, settings.device_bytes)
         self.device_cache = self.caches.device
+        self.admission = Admission(self.caches, settings.host_bytes)
         self.host_budget: HostBudget | None = None
         if settings.spare_host_bytes:
             self.host_budget = HostBudget(
@@ -89,21 +91,6 @@ class Pager:
     @property
     def is_usable(self) -> bool:
         return self.guard.refusal is None
-
-    @property
-    def is_short(self) -> bool:
-        """Whether the cache that ops run in is too small for everything."""
-        return self.caches.is_short
-
-    @property
-    def uses_disk(self) -> bool:
-        return self.caches.host.is_oversubscribed
-
-    @property
-    def spare_bytes(self) -> int:
-        """What the cache that ops run in has no use for. Borrowed RAM does not count, since it may be needed."""
-        capacity = self.settings.host_bytes if self.device_cache is None else self.device_cache.capacity
-        return max(capacity - max(self.caches.most_paged_bytes, self.caches.stats.paged_bytes), 0)
 
     def check_usable(self) -> None:
         self.guard.check_usable()
@@ -183,7 +170,7 @@ class Pager:
                         # A new dict, since the caches still use theirs.
                         windows = windows | {span: stages.enter_context(self._staged(span, storage))}
                 yield [windows[span] for span in spans]
-            if self.uses_disk:
+            if self.caches.host.is_oversubscribed:
                 self.heap.note_turnover(sum(span.frame_bytes for span in cached if not span.on_device))
 
     def write(self, label: Hashable, block: Block, memory: torch.Tensor, *, is_ours: bool) -> None:
@@ -213,7 +200,7 @@ class Pager:
             self.device_cache.make_room(nbytes)
 
     def current_stream(self) -> Stream | None:
-        return None if self.device_cache is None else self._accelerator.current_stream()
+        return None if self.device_cache is None else self.accelerator.current_stream()
 
     def give_back_device_memory(self) -> bool:
         """After running out of it. Says whether that freed any."""
@@ -315,8 +302,8 @@ class Pager:
         self.caches.link.copy_now(destination, source)
 
     def _return_to_system(self) -> None:
-        self._accelerator.synchronize()
-        self._accelerator.empty_cache()
+        self.accelerator.synchronize()
+        self.accelerator.empty_cache()
         self.heap.give_back()
 
 

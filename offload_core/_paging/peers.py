@@ -1,4 +1,4 @@
-"""What the paging layer tells the other ranks."""
+"""What the paging layer tells whoever keeps its `Remote` blocks."""
 
 from abc import ABC, abstractmethod
 
@@ -13,4 +13,4 @@ class Peers(ABC):
 
     @abstractmethod
     def fail(self, reason: str) -> None:
-        """This rank cannot go on, and the others must not wait for it."""
+        """This process cannot go on, and others must not wait for it."""

@@ -130,7 +130,7 @@ class AllGather:
                     if self._make_room(sum(piece.stop - piece.start for piece in pieces), needed):
                         self._launch(self._request(shard, pieces, Patience.SHORT))
                     return
-        if self._pager.spare_bytes < self._spare_bytes:
+        if self._pager.admission.spare_bytes < self._spare_bytes:
             self._make_room(0, needed)
 
     def _unit_of(self, use: _Use, shard: Shard) -> object:
@@ -147,7 +147,7 @@ class AllGather:
 
     def _make_room(self, nbytes: int, needed: Collection[Shard]) -> bool:
         """Gives up what is needed last. Only a forward pass in training is followed by its own reverse."""
-        self._spare_bytes = min(self._rendezvous.spare_bytes, self._pager.spare_bytes)
+        self._spare_bytes = min(self._rendezvous.spare_bytes, self._pager.admission.spare_bytes)
         others_bytes = (BUCKETS_IN_TRANSIT - 2) * min(self.largest_bucket_bytes, self.bucket_bytes)
         excess = self.kept_bytes + nbytes + others_bytes - self.transit_bytes - self._spare_bytes
         shards = list(self._kept) if excess > 0 else []

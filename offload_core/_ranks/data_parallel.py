@@ -1,4 +1,4 @@
-"""The package's face: one engine's part in a process group, as it, its pager and a checkpoint see it."""
+"""The package's face: one engine's part in a process group, as it and its pager see it."""
 
 import atexit
 import contextlib
@@ -8,36 +8,35 @@ import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import nn
 
 from accelerators import Accelerator
-from offload_core._errors import ConfigError, DistributedError, OffloadError, UnsupportedError
+from offload_core._checkpoint.load import Load
+from offload_core._checkpoint.save import Save
+from offload_core._errors import ConfigError, DistributedError, OffloadError
 from offload_core._paging.pager import Pager
 from offload_core._paging.peers import Peers
 from offload_core._paging.settings import Settings
 from offload_core._paging.stats import Stats
 from offload_core._ranks import budget, ops
 from offload_core._ranks.all_gather import AllGather
+from offload_core._ranks.checkpoint import LoadTogether, run_on_all, save_together
 from offload_core._ranks.collectives import Collectives
 from offload_core._ranks.group import Group
-from offload_core._ranks.process_group import has_other_ranks, local_ranks, refuse_late_process_group
+from offload_core._ranks.launcher import local_ranks
+from offload_core._ranks.process_group import has_other_ranks, refuse_late_process_group
 from offload_core._ranks.reduce import Reducer
 from offload_core._ranks.registry import Registry
 from offload_core._ranks.rendezvous import Rendezvous
-from offload_core._ranks.shard import share_of
 from offload_core._ranks.step import Steps
-from offload_core._ranks.storage import Context, storage_of
+from offload_core._ranks.storage import Context
 from offload_core._settings import MIN_BUDGET_BYTES
 from offload_core._sizes import round_up
 from offload_core._storage.swap import SwapSpace
-from offload_core._tensor.paged import PagedTensor, handle_of, is_whole_block
-
-T = TypeVar("T")
 
 
 def join(
@@ -69,7 +68,7 @@ class DataParallel(Peers, Group):
         except BaseException:
             collectives.close(on_device=True)
             raise
-        self.rank, self.size, self._process = collectives.rank, collectives.size, os.getpid()
+        self.size, self._process = collectives.size, os.getpid()
         self._rendezvous = rendezvous = Rendezvous(collectives, self.pager)
         self._all_gather = AllGather(collectives, rendezvous, self.pager, transit_bytes)
         self._context = context = Context(self.pager, collectives, rendezvous, self._all_gather, ops.dispatch)
@@ -97,20 +96,13 @@ class DataParallel(Peers, Group):
     def fail(self, reason: str) -> None:
         self._rendezvous.fail(reason)
 
-    def all_gather(self, activity: str, note: T) -> list[T]:
+    def save(self, describe: Callable[[], Save]) -> None:
         self._steps.end_abandoned_step()
-        return self._rendezvous.barrier(activity, activity, note)
+        save_together(self._context, describe)
 
-    def shares(self, numel: int) -> list[slice]:
-        return [share_of(numel, rank, self.size) for rank in range(self.size)]
-
-    @contextlib.contextmanager
-    def overwriting(self, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-        for tensor in tensors:
-            assert isinstance(tensor, PagedTensor)
-            handle_of(tensor).release_dependents()
-        with self._rendezvous.writing(("load", len(tensors)), "load a checkpoint"):
-            yield [self._give_up_values(tensor) for tensor in tensors]
+    def on_first_rank(self, activity: str, write: Callable[[], None]) -> None:
+        self._steps.end_abandoned_step()
+        run_on_all(self._context, activity, lambda: None if self._context.collectives.rank else write())
 
     def stats(self) -> Stats:
         stats, own = super().stats(), self._context.collectives.stats
@@ -132,18 +124,9 @@ class DataParallel(Peers, Group):
         self.settle(release=True)
         self._rendezvous.close()
 
-    def _give_up_values(self, tensor: torch.Tensor) -> torch.Tensor:
-        storage = storage_of(tensor)
-        assert storage is not None and isinstance(tensor, PagedTensor)
-        if storage.context is not self._context or not is_whole_block(tensor):
-            raise UnsupportedError(
-                f"A checkpoint cannot be loaded into part of {storage.title}, or by another engine than its own."
-            )
-        local = storage.values()
-        assert isinstance(local, PagedTensor)
-        handle_of(local).abandon_pending()
-        storage.note_change()
-        return local
+    def _new_load(self, *arguments: Any) -> Load:
+        self._steps.end_abandoned_step()
+        return LoadTogether(self._context, *arguments)
 
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))

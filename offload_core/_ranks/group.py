@@ -1,18 +1,24 @@
 """The processes that an engine trains with. The engine need not know whether there are any others."""
 
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
-from offload_core._checkpoint.coordinator import Coordinator
+from offload_core._checkpoint.load import Load
+from offload_core._checkpoint.save import Save
 from offload_core._paging.pager import Pager
 from offload_core._paging.stats import Stats
+from offload_core._ranks.checkpoint import warn_if_resized
 from offload_core._tensor.convert import offload_module
 
 
-class Group(Coordinator):
+class Group:
     """A process on its own. `DataParallel` is the subclass for several."""
 
+    size = 1
     on_birth: Callable[[nn.Module, object], None] | None = None  # is shown what `engine.init()` pages
 
     def __init__(self, pager: Pager, check_step: Callable[[], None] | None = None) -> None:
@@ -22,8 +28,24 @@ class Group(Coordinator):
     def offload(self, module: nn.Module) -> None:
         offload_module(self.pager, module)
 
+    def save(self, describe: Callable[[], Save]) -> None:
+        describe().run()
+
+    def load(self, folder: Path, model: nn.Module, optimizer: Optimizer | None, strict: bool) -> Any:
+        job = self._new_load(folder, model, optimizer, strict)
+        job.run()
+        warn_if_resized(job, self.size)
+        return job.extra
+
+    def on_first_rank(self, activity: str, write: Callable[[], None]) -> None:
+        """All ranks return once it is done, and all raise if it fails or if one of them does not come."""
+        write()
+
     def stats(self) -> Stats:
         return self.pager.stats()
 
     def close(self, error: BaseException | None = None) -> None:
         """Part from the other ranks, before the pager closes."""
+
+    def _new_load(self, *arguments: Any) -> Load:
+        return Load(self.pager, *arguments)

@@ -11,8 +11,8 @@ from offload_core._paging.block import Access, Kind
 from offload_core._ranks.collectives import sum_dtype
 from offload_core._ranks.schedule import Op, Patience, Request
 from offload_core._ranks.storage import Context, ShardedStorage, storage_of
-from offload_core._tensor import clipping, creation, elementwise
-from offload_core._tensor.call import Call, op_name
+from offload_core._tensor import clipping, creation, elementwise, rows
+from offload_core._tensor.call import Call, budget_of, fits, op_name, run
 from offload_core._tensor.dispatch import Rule
 from offload_core._tensor.layout import have_same_layout
 from offload_core._tensor.paged import PagedTensor, handle_of, is_ordinary, is_whole_block, paged_copy
@@ -32,10 +32,12 @@ def dispatch(context: Context, call: Call, rule: Rule) -> Any:
     if first is not None and is_addend and first.take_addend(call.args[1]):
         return call.tensors[0]
     if first is not None and call.op is torch.ops.aten.embedding_renorm_.default:
-        table, rows, *options = call.args  # `max_norm` would otherwise shrink only the rows of rank 0
-        notes = rendezvous.barrier(first.name, f"apply max_norm to {first.title}", rows.flatten().tolist())
-        rows = rows.new_tensor(sorted(set().union(*notes)))
-        return rule(Call(call.op, (table, rows, *options), call.kwargs))
+        table, ids, *options = call.args  # `max_norm` would otherwise shrink only the rows of rank 0
+        notes = rendezvous.barrier(first.name, f"apply max_norm to {first.title}", ids.flatten().tolist())
+        ids = ids.new_tensor(sorted(set().union(*notes)))
+        return rule(Call(call.op, (table, ids, *options), call.kwargs))
+    if rule is rows.look_up and first is not None and fits(call.paged[:1], budget_of(call.paged[0])):
+        return run(call)  # all ranks gather it together, whichever rows each needs
     if rule is clipping.norm:
         return _norm(context, call)
     if rule is clipping.norm_each:
@@ -44,17 +46,17 @@ def dispatch(context: Context, call: Call, rule: Rule) -> Any:
         return rule(call)
     elementwise.mark_gradients_read(call)
     if rule in _SINGLE_RULES:
-        run = functools.partial(_by_shards, context, rule, call)
+        work = functools.partial(_by_shards, context, rule, call)
     else:
         entry = functools.partial(_by_shards, context, _LIST_RULES[rule])
-        run = functools.partial(elementwise.one_at_a_time, call, entry)
+        work = functools.partial(elementwise.one_at_a_time, call, entry)
     if not (changed := [tensor for tensor in call.written if storage_of(tensor)]):
-        return run()
+        return work()
     for tensor in changed:
         assert isinstance(tensor, PagedTensor)
         handle_of(tensor).release_dependents()
     with rendezvous.writing(*(("", "") if rendezvous.is_writing else _describe(call, changed))):
-        result = run()
+        result = work()
     if op_name(call.op) == "_amp_foreach_non_finite_check_and_unscale_":
         with rendezvous.lock:
             found = call.argument("found_inf").to(context.collectives.device)
@@ -69,12 +71,12 @@ def gather_norms(context: Context, request: Request) -> bool:
     collectives, rendezvous = context.collectives, context.rendezvous
     storages: list[Any] = [rendezvous.shards.of(piece) for piece in pieces]
     norms = [torch.linalg.vector_norm(each.values(), order, dtype=sum_dtype(each.dtype)) for each in storages]
-    rows = torch.stack(norms).to(collectives.device).repeat(collectives.size, 1)
+    by_rank = torch.stack(norms).to(collectives.device).repeat(collectives.size, 1)
     with rendezvous.lock:
         if rendezvous.agree(request) is None:
             return False
-        rows = collectives.all_gather(rows)().to(context.pager.device)
-    totals = torch.linalg.vector_norm(rows, order, dim=0) if order else rows.sum(0)
+        by_rank = collectives.all_gather(by_rank)().to(context.pager.device)
+    totals = torch.linalg.vector_norm(by_rank, order, dim=0) if order else by_rank.sum(0)
     for storage, piece, total in zip(storages, pieces, totals, strict=True):
         storage.norm = (piece.version, order), total
     return True

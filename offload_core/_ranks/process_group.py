@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from accelerators import Accelerator
 from offload_core._errors import ConfigError
+from offload_core._ranks.launcher import is_one_of_several, local_rank
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +28,8 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def is_one_of_several() -> bool:
-    """Whether a launcher such as torchrun has started other ranks beside this process."""
-    return os.environ.get("WORLD_SIZE", "").strip() not in ("", "0", "1")
-
-
-def local_ranks() -> int:
-    """How many processes the launcher says that it has started on this machine."""
-    count = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return max(int(count), 1) if count.isdecimal() else 1
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if has_other_ranks() else (0, 1)
 
 
 def start_if_launched(accelerator: Accelerator) -> None:
@@ -64,9 +58,9 @@ def refuse_late_process_group() -> None:
 
 def select_local_device(accelerator: Accelerator) -> None:
     """Select device LOCAL_RANK, unless the program has chosen another or the launcher shows it only one."""
-    device, local_rank = accelerator.device, os.environ.get("LOCAL_RANK", "").strip()
-    if device.index == 0 and local_rank.isdecimal() and torch.get_device_module(device).device_count() > 1:
-        select_device(accelerator, int(local_rank))
+    device, index = accelerator.device, local_rank()
+    if device.index == 0 and index is not None and torch.get_device_module(device).device_count() > 1:
+        select_device(accelerator, index)
 
 
 def select_device(accelerator: Accelerator, index: int) -> None:

@@ -184,7 +184,9 @@ class Rendezvous:
         self._program = doing, (since := since if doing == seen else now)
         digests = _digest((request.op, request.key, request.note)), _digest(sorted(map(repr, dropped)))
         flags = request.patience is not Patience.ENDLESS, self.is_writing, failure is not None
-        return Status(request.op, *digests, *flags, self._pager.spare_bytes, *doing, int(1e3 * (now - since)))
+        return Status(
+            request.op, *digests, *flags, self._pager.admission.spare_bytes, *doing, int(1e3 * (now - since))
+        )
 
     def _meet(self, waiter: _Waiter, requests: Sequence[Request], statuses: Sequence[Status]) -> None:
         first = min(requests, key=lambda request: (request.op, request.position))

@@ -21,6 +21,7 @@ from typing import Any
 
 from offload_core._errors import ConfigError, UnsupportedError
 from offload_core._integrations._patching import Function, Hooks
+from offload_core._ranks.launcher import local_rank
 
 #: The release whose interface the layer follows. Libraries choose their code paths by it.
 VERSION = "0.20.4"
@@ -90,7 +91,7 @@ def _give_local_rank(add_argument: Function, parser: object, /, *names: Any, **k
     if "--local_rank" in names and (
         "deepspeed" in sys.modules or any(word.startswith("--deepspeed") for word in sys.argv[1:])
     ):
-        kwargs.update(default=int(os.environ.get("LOCAL_RANK") or 0), required=False)
+        kwargs.update(default=local_rank() or 0, required=False)
     return add_argument(parser, *names, **kwargs)
 
 
@@ -121,7 +122,7 @@ def _see_ranks_on_the_cpu(prepare_backend: Function, /, *args: Any, **kwargs: An
     """Otherwise each rank would take itself for the only one, and all would train on the same data."""
     backend, kind = prepare_backend(*args, **kwargs)
     uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-    if backend is None and uses_deepspeed and os.environ.get("LOCAL_RANK", "-1") != "-1":
+    if backend is None and uses_deepspeed and local_rank() is not None:
         return "gloo", type(kind).MULTI_CPU
     return backend, kind
 

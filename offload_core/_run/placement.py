@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -27,8 +26,8 @@ from offload_core._integrations import ddp
 from offload_core._integrations._loads import PlacedElsewhere, Request, requesting
 from offload_core._integrations._patching import Function
 from offload_core._loading import QuantizedError, has_native_kernels
-from offload_core._ranks import is_data_parallel
-from offload_core._ranks.process_group import has_other_ranks, select_device
+from offload_core._ranks.param import is_data_parallel
+from offload_core._ranks.process_group import has_other_ranks, rank_and_size, select_device
 from offload_core._run.deepspeed import config_options, zero3_config
 from offload_core._run.report import Report
 from offload_core._settings import MIN_PAGED_BYTES
@@ -184,8 +183,9 @@ class Placement:
         devices = "".join({f"{device}, " for device, *_ in list(self._engines) if device != CPU})
         report.place = f"between {devices}{budget}RAM and {folders}"
         if has_other_ranks():
-            report.place += f", on rank {dist.get_rank()} of {dist.get_world_size()}"
-            report.is_due &= dist.get_rank() == 0
+            rank, size = rank_and_size()
+            report.place += f", on rank {rank} of {size}"
+            report.is_due &= rank == 0
 
 
 def _weights_of(module: nn.Module) -> list[torch.Tensor]:

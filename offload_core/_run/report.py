@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from offload_core._ranks.launcher import is_main_process
 from offload_core._run.job import Job
 from offload_core._sizes import format_size
 
@@ -46,7 +47,7 @@ class Report:
 
     def _say(self, line: str) -> None:
         is_due, self.is_due = self.is_due, False
-        if is_due and os.environ.get("RANK", "0") == "0":
+        if is_due and is_main_process():
             with contextlib.suppress(OSError, ValueError, AttributeError):  # the program may have closed it
                 sys.stderr.write(f"offload: {line}\n")
                 sys.stderr.flush()

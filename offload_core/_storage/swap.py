@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from aio_kernels import ALIGNMENT, File
 from offload_core._errors import StorageError
-from offload_core._folders import advice_for
+from offload_core._folders import IN_RAM, advice_for, file_system
 from offload_core._sizes import format_size, round_up
 from offload_core._storage.extents import FreeList
 
@@ -32,7 +32,7 @@ class _Drive:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self.file = File.temporary(folder)
-            is_in_memory = _is_in_memory(folder)
+            is_in_memory = file_system(folder) in IN_RAM
         except OSError as error:
             reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             advice = advice_for(error, "Set nvme_path to a writable folder on a fast local disk.")
@@ -128,13 +128,3 @@ class SwapSpace:
         for drive in self._drives:
             drive.file.close()
         self._drives.clear()
-
-
-def _is_in_memory(folder: Path) -> bool:
-    device = folder.stat().st_dev
-    device_id = f"{os.major(device)}:{os.minor(device)}".encode()
-    with open("/proc/self/mountinfo", "rb") as mounts:
-        return any(
-            line.split()[2] == device_id and line.partition(b" - ")[2].startswith((b"tmpfs", b"ramfs"))
-            for line in mounts
-        )

@@ -187,12 +187,6 @@ def budget_of(tensor: PagedTensor, *, on_host: bool = False) -> int:
     return settings.host_bytes if on_host or tensor.is_cpu else settings.device_bytes
 
 
-def has_room(pager: Pager, nbytes: int) -> bool:
-    """Whether a result of this size fits the cache that ops run in, beside all that is paged already."""
-    cache = pager.caches.host.arena if pager.device_cache is None else pager.device_cache
-    return pager.caches.stats.paged_bytes + nbytes <= cache.capacity
-
-
 def _spans_by_pager(
     tensors: Sequence[torch.Tensor], accesses: Sequence[Access], on_host: bool
 ) -> list[tuple[Pager, list[Span]]]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from offload_core._tensor.call import Call, has_room, op_name, run
+from offload_core._tensor.call import Call, op_name, run
 from offload_core._tensor.elementwise import is_function_of_weights
 from offload_core._tensor.paged import (
     PagedTensor,
@@ -34,7 +34,11 @@ def random_like(call: Call) -> Any:
 def any_other(call: Call) -> Any:
     """The rule of last resort. If room is short, a weight made from weights, as by `weight_norm`, is paged."""
     result, lead = run(call), max(call.paged, key=torch.Tensor.numel)
-    if call.written or has_room(lead._handle.pager, lead.nbytes) or not is_function_of_weights(call, lead):
+    if (
+        call.written
+        or lead._handle.pager.admission.has_room(lead.nbytes)
+        or not is_function_of_weights(call, lead)
+    ):
         return result
     if isinstance(result, tuple):
         return tuple(_paged_if_like(item, call, lead) for item in result)

@@ -14,7 +14,7 @@ from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind, Window
 from offload_core._paging.handle import Handle, Recomputed, new_absent_block
 from offload_core._paging.pager import Pager
-from offload_core._tensor.call import Call, budget_of, has_room, op_name, resident
+from offload_core._tensor.call import Call, budget_of, op_name, resident
 from offload_core._tensor.layout import broadcasts_to, distinct_elements, is_dense, outermost_dim
 from offload_core._tensor.paged import (
     PagedTensor,
@@ -57,7 +57,7 @@ class Derivation(Recomputed):
         return Window(result.untyped_storage(), -first * self._slice_bytes)
 
     def resolve(self, handle: Handle) -> None:
-        guard = handle.pager.guard  # other ranks cannot be served under its lock, and may have the sources
+        guard = handle.pager.guard  # the sources may be `Remote`, which needs its lock
         with guard.lock if guard.peers is None else contextlib.nullcontext():
             if handle.pending is not self:
                 return
@@ -105,7 +105,9 @@ def of_elements(call: Call) -> PagedTensor | None:
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
     if not (is_here and keeps_layout) or options.get("pin_memory"):
         return None
-    if has_room(lead._handle.pager, 4 * lead.numel()):  # the result is taken to be no wider than fp32
+    if lead._handle.pager.admission.has_room(
+        4 * lead.numel()
+    ):  # the result is taken to be no wider than fp32
         return None
     dtype = _sample(call).dtype
     if op_name(call.op) in ("clone", "_to_copy") and dtype == lead.dtype:
@@ -128,7 +130,7 @@ def of_stacks(call: Call) -> PagedTensor | None:
     lead = call.paged[0]
     is_alike = all((t.dtype, t.device) == (lead.dtype, lead.device) for t in call.tensors)
     nbytes = shape.numel() * lead.itemsize
-    if not (is_alike and _are_usual(call, lead)) or has_room(lead._handle.pager, nbytes):
+    if not (is_alike and _are_usual(call, lead)) or lead._handle.pager.admission.has_room(nbytes):
         return None
     return _derive(call, torch.empty(shape, dtype=lead.dtype, device="meta"))
 
@@ -139,7 +141,7 @@ def _is_frozen(tensor: torch.Tensor) -> bool:
         return False
     handle = tensor._handle
     is_trained = tensor.requires_grad or handle.has_had_gradient
-    if handle.block.remote is not None:  # a stored function of it would be whole on every rank
+    if handle.block.remote is not None:  # a stored function of it would be whole here
         is_trained = handle.block.remote.is_changing
     return isinstance(handle.pending, Derivation) or (handle.block.kind is Kind.PARAMETERS and not is_trained)
 

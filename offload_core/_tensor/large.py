@@ -2,9 +2,11 @@
 
 Autograd computes a weight's gradient from activations alone, so no op on a paged tensor takes
 part. These two layers get a backward function that writes it straight into pages, if it must
-never be whole in memory, or else into memory that takes fewer page faults than a fresh tensor.
+never be whole in memory, or else into memory of which only the rows that are written count.
 """
 
+import contextlib
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +16,7 @@ from torch.nn import functional
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind
 from offload_core._paging.pager import Pager
-from offload_core._process import fresh_zeros
-from offload_core._tensor.call import has_room, resident
+from offload_core._tensor.call import resident
 from offload_core._tensor.lazy.products import add_product
 from offload_core._tensor.lazy.tensor import as_matrix, is_lazy
 from offload_core._tensor.matmul import row_tiles
@@ -31,7 +32,7 @@ def is_large(pager: Pager, weight: torch.Tensor) -> bool:
 def _placing(pager: Pager, device: torch.device, nbytes: int) -> Placing:
     is_on_host, settings = device.type == "cpu", pager.settings
     budget_bytes = settings.host_bytes if is_on_host else settings.device_bytes
-    return Placing(budget_bytes, is_on_host, lacks_room=not has_room(pager, nbytes))
+    return Placing(budget_bytes, is_on_host, lacks_room=not pager.admission.has_room(nbytes))
 
 
 class LargeTensor(PagedTensor):
@@ -68,8 +69,9 @@ def _wants_paged_gradient(weight: torch.Tensor) -> bool:
 def _zero_gradient(weight: PagedTensor, role: str, place: Place) -> torch.Tensor:
     handle = weight._handle
     if place is Place.MAPPING:
-        # An embedding's has few rows written.
-        memory = fresh_zeros(weight.nbytes, huge_pages=role == "linear")
+        memory = mmap.mmap(-1, weight.nbytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)  # or each row of an embedding's would take one
         # Not a view, which autograd would not add to in place.
         return torch.frombuffer(memory, dtype=weight.dtype).resize_(weight.shape)
     return new_paged(

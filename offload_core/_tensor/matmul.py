@@ -45,8 +45,11 @@ def grouped_product(call: Call) -> Any:
     if not is_routed or has_options or not isinstance(experts, PagedTensor):
         return run(call)
     # To know the routes, the host must wait for a device. That pays only if it saves reading most experts.
-    is_sparse = experts._handle.pager.is_short and len(rows) < len(experts)
-    if not (experts.is_cpu or is_sparse) and fits([experts], budget_of(experts)):
+    handle, is_sparse = experts._handle, len(rows) < len(experts)
+    is_whole = not is_sparse or handle.pager.admission.takes_whole(
+        handle.block, on_device=True, may_wait=True
+    )
+    if is_whole and not experts.is_cpu and fits([experts], budget_of(experts)):
         return run(call)
     result = torch.zeros(len(rows), experts.size(2), dtype=rows.dtype, device=rows.device)
     for index, (start, stop) in enumerate(itertools.pairwise([0, *offsets.tolist()])):

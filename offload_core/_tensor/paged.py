@@ -122,8 +122,8 @@ class PagedTensor(Wrapper):
     @untraced
     def data_ptr(self) -> int:
         is_saving = is_asked_by_saver()  # it only compares the address, so the device need not have the bytes
-        is_short = not (is_saving or self.is_cpu) and self._handle.pager.is_short
-        if is_short and self.numel() and (held := held_by_call()) is not None:
+        is_brief = not (is_saving or self.is_cpu or self._handle.pager.admission.can_stay_on_device())
+        if is_brief and self.numel() and (held := held_by_call()) is not None:
             if (key := (self._handle, *byte_range(self))) not in held:
                 held[key] = _for_kernel(self)
             return int(held[key].data_ptr())

@@ -11,7 +11,7 @@ _NEVER_PAGED_BYTES, _ALWAYS_PAGED_BYTES = 16 * MIB, 256 * MIB
 
 
 class Place(enum.Enum):
-    MAPPING = enum.auto()  # plain memory, with fewer page faults than a fresh tensor takes
+    MAPPING = enum.auto()  # plain zeros, which take no memory until they are written
     CACHE = enum.auto()  # in one piece, so a head's adds nothing to the peak of the activations
     TILES = enum.auto()  # paged, and never whole in memory
 

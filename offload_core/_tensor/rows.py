@@ -53,18 +53,13 @@ def _names_rows(call: Call) -> bool:
 
 
 def _is_better_held_whole(table: PagedTensor, indices: torch.Tensor) -> bool:
-    """Rows go around the cache, so where there is room for the table they would be read for ever."""
-    block = table._handle.block
-    if not fits([table], budget_of(table)):
-        return False
-    if len(block.pages) == 1 or block.remote is not None:
-        return True
-    pager = table._handle.pager
-    if table.is_cpu:
-        return not pager.is_short and (block.rows_were_read or block.origin is not None)
-    # To know the rows, the host must wait for the device. Generation does that for each token anyway.
+    handle, on_device = table._handle, not table.is_cpu
+    # Generation waits for the device at each token anyway.
     is_generating = not torch.is_grad_enabled() and indices.numel() <= _FEW_ROWS
-    return not pager.is_short or table._handle.pending is not None or not (is_generating or pager.uses_disk)
+    return fits([table], budget_of(table)) and (
+        (on_device and handle.pending is not None)
+        or handle.pager.admission.takes_whole(handle.block, on_device=on_device, may_wait=is_generating)
+    )
 
 
 def _read_rows(table: PagedTensor, rows: Rows) -> torch.Tensor:

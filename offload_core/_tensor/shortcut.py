@@ -1,7 +1,4 @@
-"""The hot path: an op that only reads tensors which are whole in the cache that it runs in.
-
-Nothing has to be fetched or held for it. While that cache has room for everything, nothing has to be learned either.
-"""
+"""The hot path: an op that only reads tensors which are whole in the cache that it runs in. It needs no pin."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +6,7 @@ from typing import Any
 import torch
 
 from offload_core._interrupts import interrupts_held
-from offload_core._paging.block import Buffer
+from offload_core._paging.block import Buffer, Span
 from offload_core._tensor.call import detach_from_cache
 from offload_core._tensor.paged import PagedTensor, plain_over
 from offload_core._tensor.passes import note_use
@@ -56,33 +53,26 @@ def read(op: Op, args: Sequence[Any], kwargs: dict[str, Any], *, is_product: boo
                 pager.device_budget.before_op(last._handle.block.key, input_numel)
             elif pager.host_budget is not None:
                 pager.host_budget.poll()
-            if last._handle.block.remote is not None:
-                return NOT_TAKEN
-            is_short = pager.caches.is_short
-            # Under pressure, only a device is in a hurry, and other ops may do better than to read everything.
-            if pager.timeline.is_recording or (is_short and (device is None or not is_product)):
+            if last._handle.block.remote is not None or pager.timeline.is_recording:
                 return NOT_TAKEN
             if device is not None:
                 device.link.join()
-            plain_args, spans = list(args), []
+            plain_args, spans = list(args), list[Span]()
             for position, tensor in paged.items():
                 handle = tensor._handle
-                block = handle.block
                 if handle.pending is not None or handle.pager is not pager:
                     return NOT_TAKEN
                 if tensor.is_cpu:
-                    if block.window is None or is_short:
+                    if (window := pager.caches.find_on_host(handle.block)) is None:
                         return NOT_TAKEN
-                    plain_args[position] = plain_over(block.window, tensor)
+                    plain_args[position] = plain_over(window, tensor)
                     continue
-                if (buffer := block.buffer) is None or device is None:
+                # Where reads are planned, any other op may do better than to read everything.
+                buffer = pager.caches.find_on_device(
+                    handle.block, tensor.nbytes, spans if is_product else None
+                )
+                if buffer is None:
                     return NOT_TAKEN
-                if is_short and not buffer.is_small:
-                    if tensor.nbytes != block.nbytes:
-                        return NOT_TAKEN
-                    spans.append(block.read_on_device)
-                if buffer.upload is not None or device.prefetched:
-                    device.use(buffer)
                 plain_args[position] = _view(buffer, tensor)
             result = kernel_of(op)(*plain_args, **kwargs)
             if spans:

@@ -31,8 +31,10 @@ def suit_one_op(tensors: Sequence[torch.Tensor], lead: PagedTensor, *, on_host: 
     budget_bytes, handle = budget_of(lead, on_host=on_host), lead._handle
     if on_host or lead.is_cpu:
         return fits(tensors, budget_bytes // 4)
-    # The ranks must cut a partitioned tensor alike, however full each one's cache is.
-    spare_bytes = min(handle.pager.spare_bytes, budget_bytes // 4) if handle.block.remote is None else 0
+    # A remote block is cut alike wherever it is used, however full the cache is there.
+    spare_bytes = (
+        min(handle.pager.admission.spare_bytes, budget_bytes // 4) if handle.block.remote is None else 0
+    )
     return fits(tensors, max(tile_bytes_in(budget_bytes, on_device=True), spare_bytes))
 
 

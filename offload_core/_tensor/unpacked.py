@@ -9,7 +9,7 @@ import torch
 from offload_core import _torch_private
 from offload_core._paging.block import Access, Kind, Window
 from offload_core._paging.handle import Handle, Recomputed, new_absent_block
-from offload_core._tensor.call import has_room, resident
+from offload_core._tensor.call import resident
 from offload_core._tensor.paged import PagedTensor, paged_copy, plain_copy, wrap
 from offload_core._tensor.snapshot import snapshot
 
@@ -55,7 +55,7 @@ def unpacked(unpack: Unpack, packed: Tensors, name: str) -> Tensors:
     results = {key: packed[key] if value is plain.get(key) else value for key, value in results.items()}
     if results[name] is not values:  # it was not packed
         return results
-    if has_room(pager, values.nbytes):
+    if pager.admission.has_room(values.nbytes):
         return results | {name: paged_copy(pager, values, lead.device, kind=Kind.PARAMETERS)}
     layout = torch.empty_like(values, device="meta")
     work = _Unpacking(lambda plain: {name: _dense(unpack(plain)[name], layout)}, packed, name, layout)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,7 +48,7 @@ def write_latest(engine: Engine, root: Path, tag: str) -> None:
         with replacing(root / _LATEST) as file:
             file.write(tag.encode())
 
-    on_first_rank(engine, "note the latest checkpoint", write)
+    engine._group.on_first_rank("note the latest checkpoint", write)
 
 
 def find(directory: Folder, tag: object) -> Path | None:
@@ -63,12 +63,6 @@ def find(directory: Folder, tag: object) -> Path | None:
     folder = tag_folder(root, str(tag))
     _refuse_deepspeeds_format(folder, root)
     return folder
-
-
-def on_first_rank(engine: Engine, activity: str, write: Callable[[], None]) -> None:
-    """All ranks return once it is done, and all raise if it fails or if one of them does not come."""
-    coordinator = engine._group
-    coordinator.run_on_all(activity, write if coordinator.rank == 0 else lambda: None)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import pydantic
 import torch
 
 from offload_core._errors import ConfigError
+from offload_core._ranks.launcher import is_main_process
 from offload_core.deepspeed._config_file import is_comment, read_config_file, shown
 from offload_core.deepspeed._keys import HONOURED, KEYS, NO_EFFECT, OLD_NAMES, OLD_SWITCHES, REFUSED, SECTIONS
 from offload_core.deepspeed._values import AUTO, literal, word
@@ -171,7 +172,7 @@ class Config:
 
     def _report_once(self, spellings: dict[str, str], remark: str) -> None:
         new = [spelling for key, spelling in spellings.items() if key not in _reported_keys]
-        if new and os.environ.get("RANK", "0") == "0":
+        if new and is_main_process():
             _reported_keys.update(spellings)
             logger.warning("In %s, these keys %s: %s.", self._name, remark, ", ".join(new))
 

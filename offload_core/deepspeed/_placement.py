@@ -12,8 +12,9 @@ from torch import nn
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, get_accelerator
 from offload_core._engine import Engine
 from offload_core._folders import swap_folders
-from offload_core._ranks import is_data_parallel
-from offload_core._ranks.process_group import local_ranks, select_local_device
+from offload_core._ranks.launcher import local_ranks
+from offload_core._ranks.param import is_data_parallel
+from offload_core._ranks.process_group import select_local_device
 from offload_core._run import hooks
 from offload_core._run.deepspeed import configs
 from offload_core._sizes import MIB

@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from accelerators import get_accelerator
 from offload_core._errors import ConfigError
-from offload_core._ranks.process_group import is_one_of_several, select_local_device
+from offload_core._ranks.launcher import is_one_of_several, local_rank
+from offload_core._ranks.process_group import select_local_device
 
 __all__ = ["get_local_rank", "get_rank", "get_world_size", "init_distributed"]
 
@@ -70,7 +71,7 @@ def get_world_size(group: dist.ProcessGroup | None = None) -> int:
 
 
 def get_local_rank() -> int:
-    return max(int(os.environ.get("LOCAL_RANK", "0")), 0)
+    return local_rank() or 0
 
 
 def __getattr__(name: str) -> Any:

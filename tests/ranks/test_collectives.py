@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from accelerators import resolve_accelerator
-from offload_core._ranks import budget, schedule, set_requires_gradient_sync
+from offload_core._ranks import budget, schedule
+from offload_core._ranks.param import set_requires_gradient_sync
 from offload_core._tensor.lazy.tensor import is_lazy
 from offload_core._torch_private import TorchDispatchMode
 from tests.core.support import KIB, MIB, assert_same, mlp, outcome, plain
@@ -126,7 +127,7 @@ def test_a_steady_step_pickles_nothing_and_never_waits_for_the_device(rank, devi
         waits = sim.host_waits()
         with mock.patch.object(dist, "all_gather_object", side_effect=pickle.PicklingError):
             train(model, optimizer, [rank.number], wide_loss, clip=1.0, passes=2)
-            engine._group.all_gather("stop counting", None)
+            engine._group._rendezvous.barrier("stop", "stop counting")
         assert sim.host_waits() == waits
 
 

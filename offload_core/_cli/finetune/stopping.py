@@ -22,7 +22,7 @@ class StopRequest:
 
     def agreed_status(self) -> int:
         """The status to exit with if any rank has had a signal, or else 0. All ranks ask together."""
-        return max(self._group.gather(self._exit_status))
+        return int(max(self._group.gather(self._exit_status)))
 
     def __enter__(self) -> "StopRequest":
         numbers = [signal.SIGINT, signal.SIGTERM]

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from offload_core._errors import ConfigError, OffloadError, UnsupportedError
 from offload_core._folders import Folder
-from offload_core._ranks import set_requires_gradient_sync
+from offload_core._ranks.param import set_requires_gradient_sync
 from offload_core.deepspeed import _checkpoints, comm
 from offload_core.deepspeed._accumulation import Accumulation
 from offload_core.deepspeed._config import Config
@@ -317,7 +317,7 @@ class DeepSpeedEngine(nn.Module):
             if not exclude_frozen_parameters:  # or the file is no whole model
                 _checkpoints.set_aside_preferred_weights(path)
 
-        _checkpoints.on_first_rank(self.offload_engine, "save the 16-bit model", save)
+        self.offload_engine._group.on_first_rank("save the 16-bit model", save)
         return True
 
     def empty_partition_cache(self) -> None:
