@@ -144,7 +144,11 @@ class StagingWorker:
             if not self._running:
                 # Not a daemon: the interpreter waits for it, so writes finish before exit.
                 thread = threading.Thread(target=self._work, name="aio-staging", daemon=False)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError:  # Python 3.12 starts none in an exit handler
+                    transfer.run(_new_ring())
+                    return transfer
                 self._thread, self._running = thread, True
             self._waiting.append(transfer)
         return transfer
@@ -161,11 +165,7 @@ class StagingWorker:
             self._thread.join()
 
     def _work(self) -> None:
-        allocate = functools.partial(locked_empty, inherit=False, lock=False)
-        # Without non_blocking, torch waits for the device, so no buffer is reused under its copy.
-        ring = StagingRing(
-            slots=3, slot_bytes=2 << 20, allocate=allocate, copy=lambda to, source: to.copy_(source)
-        )
+        ring = _new_ring()
         while transfer := self._take_next():
             transfer.run(ring)
 
@@ -177,3 +177,11 @@ class StagingWorker:
             transfer = min(self._waiting, key=lambda waiting: waiting.background)
             self._waiting.remove(transfer)
             return transfer
+
+
+def _new_ring() -> StagingRing:
+    allocate = functools.partial(locked_empty, inherit=False, lock=False)
+    # Without non_blocking, torch waits for the device, so no buffer is reused under its copy.
+    return StagingRing(
+        slots=3, slot_bytes=2 << 20, allocate=allocate, copy=lambda to, source: to.copy_(source)
+    )

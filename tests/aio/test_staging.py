@@ -70,6 +70,17 @@ def test_errors_of_the_disk_and_of_torch_reach_the_waiter(queue, file):
         queue.write(file, 0, Remote(torch.zeros(4), None)).wait()
 
 
+def test_a_transfer_runs_where_python_starts_no_thread(queue, file, path, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    source = torch.randn(300, 200).T
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        queue.write(file, 0, source).wait()
+    assert path.read_bytes()[: source.nbytes] == raw(source)
+
+
 def test_priority_cancel_fork_and_close(queue, file, path):
     copies = []
 
