@@ -11,6 +11,7 @@ from torch import nn
 
 from accelerators import Accelerator, AcceleratorError, CpuAccelerator, get_accelerator
 from offload_core._engine import Engine
+from offload_core._errors import ConfigError
 from offload_core._folders import swap_folders
 from offload_core._ranks.launcher import local_ranks
 from offload_core._ranks.param import is_data_parallel
@@ -116,8 +117,16 @@ def place(model: nn.Module, config: Config) -> Engine:
 
 def _move_to_own_engine(model: nn.Module, options: Options) -> Engine:
     # Weights that the ranks already share cannot move to another engine.
-    known = (homes[module] for module in model.modules() if module in homes)
-    home = next((each for each in known if each[0] == options or each[0]["distributed"]), None)
+    known = {module: homes[module] for module in model.modules() if module in homes}
+    if (
+        len({home[1] for part, home in known.items() if any(map(is_data_parallel, part.parameters(False)))})
+        > 1
+    ):
+        raise ConfigError(
+            "On several ranks, the parts of a model must come from one zero.Init. Build them in one `with` block, "
+            "or keep the object and enter it again."
+        )
+    home = next((each for each in known.values() if each[0] == options or each[0]["distributed"]), None)
     earlier, engine = home = home or (options, new_engine(options))
     if earlier != options:
         logger.warning(

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import offload_core.deepspeed as deepspeed
-from offload_core import CheckpointError, DistributedError
+from offload_core import CheckpointError, ConfigError, DistributedError
 from offload_core._ranks.storage import storage_of
 from offload_core.deepspeed import utils
 from offload_core.deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -70,6 +70,24 @@ def test_a_model_that_was_built_in_a_block(rank, block_config):
     engine = start(model, **settings)
     assert storage_of(model[0].weight) and storage_of(model[3].weight)
     assert_trains_like_one_process(rank, engine, build())
+
+
+@on_ranks(2)
+def test_the_parts_of_a_model_must_come_from_one_init(rank):
+    settings = {"optimizer": SGD, "train_batch_size": 16, "zero_optimization": zero(folder=rank.folder)}
+
+    def joined(*blocks):
+        parts = []
+        for block in blocks:
+            with block:
+                parts.append(new_model())
+        return torch.nn.Sequential(*parts)
+
+    first, second = (deepspeed.zero.Init(config=config(**settings)) for _ in range(2))
+    with pytest.raises(ConfigError, match="enter it again"):
+        start(joined(first, second), **settings)
+    engine = start(joined(first, first), **settings)
+    assert_trains_like_one_process(rank, engine, torch.nn.Sequential(new_model(), new_model()))
 
 
 @on_ranks(2)
