@@ -36,7 +36,7 @@ class Model(nn.Module):
 
 @pytest.fixture(autouse=True)
 def small_logits_are_lazy_too(monkeypatch):
-    monkeypatch.setattr(head, "_MIN_BYTES_WITH_BUDGET", MIB)
+    monkeypatch.setattr(head, "MIN_LAZY_BYTES", MIB)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ SIZES = {
 
 @pytest.fixture(autouse=True)
 def small_logits_are_lazy_too(monkeypatch):
-    monkeypatch.setattr(head, "_MIN_BYTES_WITH_BUDGET", MIB)
+    monkeypatch.setattr(head, "MIN_LAZY_BYTES", MIB)
 
 
 def build(family, **options):
