@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,8 +14,13 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection():
+    gc.disable()  # imports make many objects and little garbage
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers imported
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -28,3 +34,9 @@ def no_process_group_is_left():
     yield
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         dist.destroy_process_group()
+
+
+@pytest.fixture
+def uncollected_processes(monkeypatch):
+    """Collecting garbage is a third of a short process's time. Not for tests of memory, or of cleaning up."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("uncollected")), prepend=os.pathsep)

@@ -19,9 +19,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.formats import pipelines
 from tests.ranks.launch import _processes as processes
+from tests.ranks.launch import launch, slow
+from tests.trainers.support import as_under_torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+FORKED_RANKS = "forked ranks"
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +44,20 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-def as_main(argv, folder, variables):
+def as_main(argv, folder, variables, output_path):
     """In a process that has done the slow imports."""
     os.chdir(folder)
     os.environ.update(variables)
     sys.argv = list(map(str, argv))
-    with open(f"{folder}.out", "w") as output, contextlib.redirect_stdout(output):
+    with open(output_path, "w") as output, contextlib.redirect_stdout(output):
         runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def as_a_rank(rank, argv, variables):
+    as_under_torchrun(rank, leaves_group=True)
+    output = Path(f"{rank.folder}.{rank.number}.out")
+    as_main(argv, rank.folder, variables, output)
+    return output.read_text()
 
 
 @pytest.fixture
@@ -61,9 +71,11 @@ def run(tmp_path):
     }
 
     def run_example(name, *arguments, launcher=()):
+        if launcher == FORKED_RANKS:
+            return launch(2, tmp_path, as_a_rank, argv=[EXAMPLES / name, *arguments], variables=settings)[0]
         if not launcher:
             script = processes.Process(
-                target=as_main, args=([EXAMPLES / name, *arguments], tmp_path, settings)
+                target=as_main, args=([EXAMPLES / name, *arguments], tmp_path, settings, f"{tmp_path}.out")
             )
             script.start()
             script.join()
@@ -98,8 +110,12 @@ def sequences(folder):
 
 @pytest.mark.parametrize(
     ("name", "launcher", "output"),
-    [("plain_loop.py", [], "plain-loop"), ("several_ranks.py", TORCHRUN, "several-ranks")],
-    ids=["plain_loop", "several_ranks"],
+    [
+        ("plain_loop.py", [], "plain-loop"),
+        ("several_ranks.py", FORKED_RANKS, "several-ranks"),
+        slow("several_ranks.py", TORCHRUN, "several-ranks"),
+    ],
+    ids=["plain_loop", "several_ranks", "torchrun"],
 )
 def test_full_fine_tuning(run_paged, tiny_model, tmp_path, name, launcher, output):
     run_paged(name, launcher=launcher)

@@ -3,7 +3,6 @@
 import copy
 import datetime
 import gc
-import multiprocessing
 import os
 import threading
 import traceback
@@ -14,11 +13,9 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from accelerators import resolve_accelerator
+from tests.ranks.launch import _processes
 
 pytestmark = pytest.mark.filterwarnings("ignore:barrier..", "ignore:No device id", "ignore:.*is deprecated")
-
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload([__name__])
 
 
 def ranks(count, backend="sim"):

@@ -3,6 +3,7 @@ import pytest
 from tests.benchmarks.test_commands import output_of
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_two_layers_on_sixteen_gpus_move_the_bytes_that_their_shapes_give():
     options = ["--layers", 2, "--gpus", 16, "--device-memory", "24GiB", "--warm-up", 1]
     title, _, header, *rows = output_of("-m", "benchmarks.projection", *options)

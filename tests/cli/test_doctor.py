@@ -27,6 +27,7 @@ def test_a_healthy_machine(offload):
     assert all(check["fix"] for check in checks.values() if check["status"] == "warning")
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_wrong_overrides_are_explained_and_the_rest_is_still_checked():
     environment = {**os.environ, "OFFLOAD_ACCELERATOR": "tpu", "OFFLOAD_AIO_ENGINE": "fast"}
     result = in_a_process("doctor", "--json", env=environment)

@@ -56,6 +56,7 @@ def hub(llama, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_a_log_gets_plain_lines_while_the_weights_download(offload, hub, llama):
     result = in_a_process("generate", NAME, *OPTIONS, env=hub.environment)
     assert result.stdout == offload("generate", llama, *OPTIONS).stdout, result.stderr

@@ -200,6 +200,7 @@ def test_a_second_file_is_not_dropped_in_silence(offload, gpt2, option):
     assert "would damage Parquet" in result.stderr
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_what_other_libraries_print_goes_to_standard_error():
     # As DeepSpeed does, which peft and accelerate import wherever it is installed; and as gloo does.
     script = """if True:

@@ -76,6 +76,7 @@ def test_two_ranks_resume_a_scheduled_run_exactly(finetune, tmp_path):
     torch.testing.assert_close(weights("parts"), weights("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_a_signal_to_one_rank_saves_a_checkpoint_that_one_process_resumes(offload, finetune):
     command = [*TORCHRUN, *map(str, [*finetune, "--steps", 100_000, "--output", "ranks"])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:

@@ -21,6 +21,7 @@ from offload_core._tensor.paged import PagedTensor
 
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).parents[2]
+PREAMBLE = "import json, sys, torch, offload_core\nfrom tests.core.support import *\n"
 
 # Unfused, it rounds as torch.optim.AdamW does by default.
 adamw = functools.partial(offload_core.AdamW, fused=False)
@@ -197,8 +198,7 @@ def peak_memory():
 
 def run_script(source, *arguments):
     """Run in a new process, where the kernel's counters see nothing else. Returns the JSON on its last line."""
-    preamble = "import json, sys, torch, offload_core\nfrom tests.core.support import *\n"
-    command = [sys.executable, "-c", preamble + textwrap.dedent(source), *map(str, arguments)]
+    command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(source), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])

@@ -7,11 +7,12 @@ from torch import nn
 import offload_core
 from offload_core._tensor.large import LargeTensor
 from tests.core.support import MIB, assert_same, is_paged, run_script, sample_and_whole, train, twins
+from tests.ranks.launch import run_forked, slow
 
 GPT2_STEPS = """
-    import transformers
+    import gc, transformers
     from pydoc_data.topics import topics
-    name, steps = "openai-community/gpt2", int(sys.argv[2])
+    name, steps = sys.argv[2], int(sys.argv[3])
     text = transformers.AutoTokenizer.from_pretrained(name).encode(topics["specialnames"][:5000])
 
     def losses(model, optimizer):
@@ -30,17 +31,21 @@ GPT2_STEPS = """
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     theirs = list(losses(model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)))
     print(json.dumps([ours, theirs, peak, traffic]))
+    gc.freeze()  # or exiting takes a second
 """
 
 
 @pytest.mark.timeout(600)
-@sample_and_whole("steps", 2, 5)
-def test_gpt2_matches_plain_pytorch_in_half_its_memory(tmp_path, steps):
-    ours, theirs, peak, traffic = run_script(GPT2_STEPS, tmp_path, steps)
+@pytest.mark.parametrize(
+    ("name", "steps", "peak_mib", "step_mib"),
+    [("distilbert/distilgpt2", 2, 1250, 825), slow("openai-community/gpt2", 5, 1400, 1250)],
+)
+def test_gpt2_matches_plain_pytorch_in_half_its_memory(tmp_path, name, steps, peak_mib, step_mib):
+    ours, theirs, peak, traffic = run_script(GPT2_STEPS, tmp_path, name, steps)
     assert ours == pytest.approx(theirs, abs=1e-5, rel=0)
     cuda_libraries = 320 * MIB if torch.version.cuda else 0  # what importing such a build adds
-    assert peak < 1400 * MIB + cuda_libraries
-    assert min(traffic) > (steps - 1) * 1250 * MIB  # the last update is put off
+    assert peak < peak_mib * MIB + cuda_libraries
+    assert min(traffic) > (steps - 1) * step_mib * MIB  # the last update is put off
 
 
 @pytest.mark.slow
@@ -111,7 +116,7 @@ def test_every_phase_of_a_model_far_larger_than_the_budget(tmp_path):
 
 
 def test_an_embedding_and_head_of_eight_budgets_are_never_whole(tmp_path):
-    growth = run_script(
+    growth = run_forked(
         """
         from tests.core.test_budget import Wide, wide_loss
         engine = offload_core.Engine(sys.argv[1], "8MiB", accelerator="cpu")

@@ -26,11 +26,11 @@ from tests.core.support import (
     outcome,
     plain,
     press_ctrl_c,
-    run_script,
     sabotage,
     sample_and_whole,
 )
 from tests.disks import on_a_small_disk
+from tests.ranks.launch import run_forked
 
 
 @pytest.fixture
@@ -475,7 +475,7 @@ def test_kills_while_saving(tmp_path, kills):
     engine.save_checkpoint(folder, *run, done)
     print(json.dumps([done, left_files, os.listdir(folder)]))
     """
-    commits, left_files, names = run_script((FORKING + script).replace("STEPS", str(kills)), tmp_path)
+    commits, left_files, names = run_forked((FORKING + script).replace("STEPS", str(kills)), tmp_path)
     assert commits > 0 and left_files > 0 and len(names) == 4
 
 
@@ -492,5 +492,5 @@ def test_processes_that_save_to_one_folder_take_turns(tmp_path):
     children = [fork(lambda: save_often(steps)) for steps in (1, 2, 3)]
     print(json.dumps([[os.waitpid(child, 0)[1] for child in children], os.listdir(folder)]))
     """
-    statuses, names = run_script(FORKING.replace("STEPS", "3") + script, tmp_path)
+    statuses, names = run_forked(FORKING.replace("STEPS", "3") + script, tmp_path)
     assert statuses == [0, 0, 0] and len(names) == 4

@@ -28,12 +28,12 @@ from tests.core.support import (
     paged,
     plain,
     regression_loss,
-    run_script,
     sabotage,
     sample_and_whole,
     train,
     twins,
 )
+from tests.ranks.launch import run_forked
 
 
 def test_the_device_budget_holds_through_training(any_engine):
@@ -315,7 +315,7 @@ def fails_without(site, folder):
 
 @sample_and_whole("stride", 4, 1)
 def test_removing_any_one_event_wait_is_caught(tmp_path, stride):
-    control, *outcomes = run_script(
+    control, *outcomes = run_forked(
         """
         from tests.core.test_device import event_waits, fails_without
         import offload_core._engine

@@ -137,6 +137,7 @@ def test_two_models_and_two_engines_on_one_folder(cpu_engine):
     assert_same(trios[2][1].state_dict(), trios[2][0].state_dict())
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_a_second_process_shares_the_folder_and_leaves_nothing_when_killed(cpu_engine, tmp_path):
     script = (
         "import sys, torch, offload_core; from tests.core.support import *\n"

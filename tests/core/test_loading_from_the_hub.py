@@ -68,6 +68,7 @@ def commits(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_code_config_and_weights_come_from_the_commit_that_was_asked_for(commits, tmp_path):
     script = """
     folder, name, revision, token = sys.argv[1:]

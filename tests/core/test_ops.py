@@ -15,6 +15,7 @@ from torch.nn import functional
 from tests.core.support import KIB, ROOT, assert_same, is_paged, paged, plain, sample_and_whole
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 @sample_and_whole("stride", 11, 1)
 def test_torchs_own_samples_of_its_ops(tmp_path, stride):
     command = [sys.executable, "-m", "tests.core.op_sweep", tmp_path, "2", str(stride)]

@@ -271,6 +271,7 @@ def test_deepcopy_is_paged_independent_and_trainable(any_engine):
     assert_same(model.state_dict(), before)
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_saved_files_load_without_this_library(any_engine, tmp_path):
     model = any_engine().offload(mlp())
     torch.save(model, tmp_path / "whole.pt")

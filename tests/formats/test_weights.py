@@ -144,6 +144,7 @@ def test_a_kernel_may_write_to_a_buffer_that_was_copied_or_given_new_data(cpu_en
         assert each.counts[0] == 1
 
 
+@pytest.mark.usefixtures("uncollected_processes")
 def test_importing_us_imports_none_of_the_libraries():
     libraries = {"bitsandbytes", "compressed_tensors", "diffusers", "peft", "torchao", "transformers"}
     source = f"import sys, offload_core; offload_core.Engine; print(sorted({libraries} & set(sys.modules)))"

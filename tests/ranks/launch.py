@@ -5,10 +5,13 @@ import datetime
 import functools
 import importlib
 import inspect
+import json
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
+import textwrap
 import time
 import traceback
 from pathlib import Path
@@ -19,24 +22,11 @@ import torch.distributed as dist
 
 import offload_core
 from offload_core._ranks import schedule
-from tests.core.support import poison_frames
+from tests.core.support import PREAMBLE, poison_frames
 
 DEADLINE_SECONDS = 120
-# Forking from a process that has done the imports makes a rank cost a fraction of a second.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    [
-        "offload_core._engine",
-        "offload_core._loading.pretrained",
-        "peft",
-        "tests.core.models",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.mixtral.modeling_mixtral",
-        "transformers.trainer",
-        __name__,
-    ]
-)
+_processes.set_forkserver_preload(["tests.ranks.preloaded"])
 
 
 @dataclasses.dataclass
@@ -117,3 +107,24 @@ def _run(rank, module, name, arguments, scratch):
         torch.save(body(rank, **arguments), scratch / f"{rank.number}.result")
     except BaseException:
         (scratch / f"{rank.number}.error").write_text(f"Rank {rank.number}: {traceback.format_exc()}")
+
+
+def run_forked(source, *arguments):
+    """Like `run_script`, in a process that has done the slow imports."""
+    with tempfile.TemporaryDirectory() as scratch:
+        process = _processes.Process(target=_execute, args=(source, list(map(str, arguments)), Path(scratch)))
+        process.start()
+        try:
+            process.join(DEADLINE_SECONDS * 2)
+            code = process.exitcode
+        finally:
+            process.kill()
+        assert code == 0, f"Exit code, with None for a hang: {code}\n{Path(scratch, 'stderr').read_text()}"
+        return json.loads(Path(scratch, "stdout").read_text().splitlines()[-1])
+
+
+def _execute(source, arguments, scratch):
+    for descriptor, name in (1, "stdout"), (2, "stderr"):
+        os.dup2(os.open(scratch / name, os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.argv[1:] = arguments
+    exec(PREAMBLE + textwrap.dedent(source), {})

@@ -2,8 +2,6 @@
 
 import atexit
 import functools
-import gc
-import importlib
 import json
 import os
 import signal
@@ -17,6 +15,7 @@ from pathlib import Path
 import torch
 
 from tests.cli.support import Result
+from tests.imports import preload
 
 DEADLINE_SECONDS = 200
 PRELOADED = (
@@ -86,9 +85,7 @@ def _run_rank(scratch, rank, ranks, port):
 
 
 def _serve():
-    for module in PRELOADED:
-        importlib.import_module(module)
-    gc.freeze()  # or each collection in a rank would walk, and so copy, all of that
+    preload(*PRELOADED)
     for line in sys.stdin:
         (scratch, ranks), children = json.loads(line), []
         with socket.create_server(("127.0.0.1", 0)) as probe:
