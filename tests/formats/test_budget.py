@@ -53,7 +53,7 @@ def cases():
 @pytest.mark.parametrize(("name", "while_loading"), list(cases()))
 def test_loading_and_passes_in_a_quarter_of_the_packed_size(saved, tmp_path, name, while_loading):
     small, large = saved("bf16" if while_loading else name), tmp_path / "packed"
-    sizes = {"width": 768, "layers": 64 if name in ("nf4", "nf4-nested", "W4A16") else 32}
+    sizes = {"width": 768, "layers": {"nf4": 64, "nf4-nested": 64, "W4A16": 64, "torchao": 24}.get(name, 32)}
     checkpoints.save(name, large, **sizes)
     packed_bytes = size_of(large)
     expected = checkpoints.passes(checkpoints.load_plain(large), checkpoints.TOKENS[:1, :3])
