@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import signal
@@ -23,9 +24,26 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """Once sim has started autograd's device thread, a forked child cannot run a backward pass."""
+    let_accelerators_take_turns(items)
+    # Side by side, the tests of `offload run` go to one worker, and only that one starts their server.
+    items.sort(key=lambda item: not hasattr(getattr(item, "module", None), "offloaded"))
+    # Once sim has started autograd's device thread, a forked child cannot run a backward pass.
     items.sort(key=lambda item: item.get_closest_marker("trains_in_a_fork") is None)
+
+
+def let_accelerators_take_turns(items):
+    """Each case of a marked sweep stays quick on one accelerator, beginning with the last, which is a device."""
+    sweeps = collections.defaultdict(dict)
+    for item in items:
+        if item.get_closest_marker("accelerators_take_turns") and not item.get_closest_marker("slow"):
+            sweeps[item.function].setdefault(item.callspec.params["any_engine"], []).append(item)
+    for sweep in sweeps.values():
+        for turn, cases in enumerate(reversed(sweep.values())):
+            for number, item in enumerate(cases):
+                if number % len(sweep) != turn:
+                    item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

@@ -132,6 +132,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_gradients_are_plain_pytorchs_and_nothing_is_left(engine, program):
     models = twins(engine, Layers())

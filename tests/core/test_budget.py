@@ -152,6 +152,7 @@ def wide_loss(model, step):
     return nn.functional.cross_entropy(model(tokens).flatten(0, 1).float(), tokens.flip(0).flatten())
 
 
+@pytest.mark.accelerators_take_turns
 @sample_and_whole("tied", True, False)
 def test_an_embedding_and_head_of_eight_budgets_train_alike(any_engine, caplog, tied):
     reference, model = twins(any_engine("2560KiB"), Wide(tied, rows=20480))

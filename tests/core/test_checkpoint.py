@@ -55,6 +55,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
@@ -205,6 +206,7 @@ class Awkward(nn.Module):
         self.note = state
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("min_paged_bytes", [0, "1GiB"])
 def test_every_kind_of_entry_in_a_state_dict(any_engine, tmp_path, min_paged_bytes):
     engine, original = any_engine(min_paged_bytes=min_paged_bytes), Awkward()

@@ -349,6 +349,7 @@ def test_a_load_into_a_new_optimizer_ends_the_old_ones_interrupted_step(cpu_engi
     assert engine.load_checkpoint(tmp_path, model, new) == "later"
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(("dtype", "good_writes"), [(torch.float32, 0), (torch.bfloat16, 25)])
 def test_a_run_is_saved_from_a_swap_drive_that_takes_no_more_writes(any_engine, tmp_path, dtype, good_writes):
     def start(engine):

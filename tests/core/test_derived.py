@@ -58,6 +58,7 @@ FORWARDS = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("forward", FORWARDS.values(), ids=FORWARDS)
 def test_a_pass_has_the_same_bits_and_stores_nothing(any_engine, forward):
     engine, results = any_engine("512KiB"), []
@@ -99,6 +100,7 @@ WRITES = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_a_result_keeps_its_values_when_what_it_came_from_is_written(engine, write):
     values, results = torch.randn(300, WIDTH), []

@@ -137,6 +137,7 @@ def test_the_numbers_are_plain_pytorchs_under_any_budget(any_engine, recipe, hos
     assert_identical(ours.model.state_dict(), theirs.model.state_dict())
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("edit", ["in place", "data", "address", "master"])
 def test_an_edit_between_steps_reaches_an_update_that_would_not_read_the_weight(any_engine, edit):
     results = []

@@ -31,6 +31,7 @@ from tests.core.support import (
 )
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("seed", range(3))
 def test_short_late_and_reordered_transfers_change_nothing(any_engine, seed):
     with inject(Faults(seed=seed, short=0.2, late=0.3, reorder=0.5, interrupt=0.1)):

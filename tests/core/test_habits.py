@@ -27,6 +27,7 @@ def random_action(generator):
     return generator.choice(list(ACTIONS)), *generator.sample(range(TENSORS), 2), slice(start, stop)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
 )

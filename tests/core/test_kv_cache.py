@@ -77,6 +77,7 @@ def assert_generates_alike(actual, expected):
     assert_same(contents(actual.past_key_values), contents(expected.past_key_values))
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("build", "rows", "options"),
     [

@@ -136,6 +136,7 @@ def outcome(model, tokens, use):
     return [result, [weight.grad for weight in model.parameters() if weight.grad is not None]]
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("use", "bias"),
     [*((use, False) for use in USES), *((use, True) for use in ("sliced", "capped in place"))],
@@ -319,6 +320,7 @@ WRITES = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 def test_logits_keep_their_values_and_stay_lazy(any_engine, write):
     engine = any_engine("128KiB", activation_memory=0)

@@ -63,6 +63,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [

@@ -45,6 +45,7 @@ MODELS = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(("name", "autocast"), [*((name, False) for name in MODELS), ("LoRA on", True)])
 def test_a_language_model_trains_alike_and_its_kept_logits_stay_lazy(any_engine, name, autocast):
     engine, results = any_engine("512KiB", activation_memory="1MiB"), []

@@ -52,6 +52,7 @@ OVERSIZE = {
 }
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("name", OVERSIZE)
 def test_ops_larger_than_the_budget_need_no_more_memory(any_engine, caplog, name):
     engine, values = any_engine("128KiB"), torch.randn(300, 200)

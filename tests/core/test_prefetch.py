@@ -199,6 +199,7 @@ def test_several_orders_are_remembered(cpu_engine):
     assert hit_rate(engine, backwards) > 0.9
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_a_pass_that_raises_leaves_nothing_in_flight(any_engine, where):
     engine = any_engine("512KiB", min_paged_bytes="4KiB")

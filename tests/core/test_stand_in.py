@@ -110,6 +110,7 @@ def parametrized():
     )
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("build", [ReadsChild, Attends, Recurs, convolves, parametrized])
 def test_modules_that_reach_for_weights(any_engine, build):
     assert_trains_alike(any_engine("512KiB"), build())
@@ -271,6 +272,7 @@ def test_deepcopy_is_paged_independent_and_trainable(any_engine):
     assert_same(model.state_dict(), before)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.usefixtures("uncollected_processes")
 def test_saved_files_load_without_this_library(any_engine, tmp_path):
     model = any_engine().offload(mlp())
@@ -311,6 +313,7 @@ def test_saving_one_view_twice_keeps_them_shared(cpu_engine):
     assert whole.sum() == 64
 
 
+@pytest.mark.accelerators_take_turns
 def test_to(any_engine):
     engine = any_engine()
     results = []

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tests.core.support import (
     train,
     twins,
 )
+from tests.ranks.launch import slow
 
 early = functools.partial(adamw, step_in_backward=True)
 
@@ -128,8 +130,21 @@ MEDDLING = {
 }
 
 
-@pytest.mark.parametrize("after", ["backward", "clip", "step"])
-@pytest.mark.parametrize("meddling", MEDDLING)
+def when_it_matters(meddling):
+    """Clipping puts off work on gradients, and a step puts off work on weights and state."""
+    if meddling in ("edit the gradient", "zero the gradient", "accumulate"):
+        return "backward", "clip", "step"
+    return ("clip",) if re.search("gradient|norm|scale|numpy", meddling) else ("step",)
+
+
+@pytest.mark.parametrize(
+    ("meddling", "after"),
+    [
+        (meddling, after) if after in when_it_matters(meddling) else slow(meddling, after)
+        for meddling in MEDDLING
+        for after in ("backward", "clip", "step")
+    ],
+)
 def test_nothing_sees_work_that_was_put_off(cpu_engine, meddling, after):
     results = []
     for model, build in zip(twins(cpu_engine(), mlp(3)), (torch.optim.AdamW, adamw), strict=True):
@@ -171,6 +186,7 @@ class Checkpointed(nn.Module):
         return x
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize(
     "build", [mlp, Tied, lambda: Checkpointed(True, mlp(2)), lambda: Checkpointed(False, mlp(2))]

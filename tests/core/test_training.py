@@ -57,6 +57,7 @@ def test_torch_optimizers_inside_a_budget_below_one_weight(cpu_engine, caplog, n
     assert not caplog.records
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("options", [{}, {"foreach": True}])
 def test_torch_adamw_with_clipping(any_engine, options):
     assert_trains_alike(
@@ -78,6 +79,7 @@ def test_lbfgs(cpu_engine):
     assert_same(*results)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize(
     "options", [{}, {"amsgrad": True, "maximize": True, "lr": 0.01, "betas": (0.8, 0.9)}]
@@ -114,6 +116,7 @@ def test_adamw_on_awkward_layouts(cpu_engine):
     assert_same(model.state_dict(), reference.state_dict(), 1e-6)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, adamw])
 def test_groups_frozen_layer_schedule_accumulation_and_clipping(any_engine, optimizer_class):
     results = []
@@ -203,6 +206,7 @@ class Lora(nn.Module):
         return x
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_frozen_base_with_adapters_and_checkpointing(any_engine, reentrant):
     engine = any_engine("128KiB", min_paged_bytes="8KiB")
@@ -273,6 +277,7 @@ def train_with_masters(model, steps):
     return masters
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_weights_get_fp32_masters(any_engine, dtype):
     reference, model = twins(any_engine(min_paged_bytes="4KiB"), mlp().to(dtype))
@@ -290,6 +295,7 @@ def test_an_edit_reaches_the_master(any_engine):
     assert_same(optimizer.state[weight]["master"][5], torch.full((128,), 2.0), 1e-3)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("optimizer_class", [offload_core.AdamW, torch.optim.AdamW])
 def test_resuming_from_a_state_dict_changes_nothing(any_engine, tmp_path, optimizer_class):
     engine = any_engine()

@@ -22,6 +22,7 @@ from tests.core.support import (
 )
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     "checkpointing",
     [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("reentrant", "not reentrant"))],
@@ -40,11 +41,13 @@ def test_training(any_engine, caplog, family, checkpointing):
     assert engine.stats().bytes_read and not [r for r in caplog.records if r.name.startswith("offload_core")]
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("checkpointing", ["reentrant", "not reentrant"])
 def test_activation_checkpointing(any_engine, caplog, checkpointing):
     test_training(any_engine, caplog, "llama", checkpointing)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "t5"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @sample_and_whole("tokens", 4, 20)
@@ -93,6 +96,7 @@ def test_growing_the_vocabulary_and_replacing_the_head(cpu_engine):
     assert_same(*results)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("family", FAMILIES)
 def test_save_pretrained_writes_what_plain_transformers_would(any_engine, tmp_path, family):
     for name, model in zip(("plain", "paged"), twins(any_engine(), build(family)), strict=True):
@@ -162,7 +166,7 @@ def run_trainer(model, folder, optimizer_class=None, resume=None):
 
 @pytest.mark.parametrize(
     ("optimizer_class", "dtype"),
-    [(None, torch.float32), (offload_core.AdamW, torch.bfloat16)],
+    [pytest.param(None, torch.float32, marks=pytest.mark.slow), (offload_core.AdamW, torch.bfloat16)],
     ids=["stock", "masters"],
 )
 def test_trainer_trains_evaluates_saves_and_resumes(cpu_engine, tmp_path, optimizer_class, dtype):

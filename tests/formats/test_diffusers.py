@@ -95,6 +95,7 @@ def lora_gradients(pipe, steps=2):
     return results
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("folder", KINDS, indirect=True)
 def test_a_pipeline_draws_and_trains_lora_without_writing_a_weight(engine, folder):
     pipe, reference = engine.from_pretrained(folder), plain_pipeline(folder, engine.device)
@@ -201,6 +202,7 @@ def bitsandbytes(**options):
     return diffusers.BitsAndBytesConfig(**options)
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("folder", ["transformer"], indirect=True)
 @pytest.mark.parametrize(
     "config",

@@ -24,6 +24,7 @@ def adapter_after_training(model, optimizer=torch.optim.AdamW, steps=2, loss_of=
     return plain({"losses": losses, "weights": trained, "gradients": [w.grad for w in trained.values()]})
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("name", ["nf4-nested", slow("int8"), slow("torchao")])
 def test_peft_prepares_trains_and_merges(any_engine, saved, name):
     engine = any_engine("256KiB", min_paged_bytes=1024)

@@ -27,6 +27,7 @@ def assert_large_weights_are_paged(model):
     assert large and not [name for name, weight in large.items() if not is_paged(weight)]
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_checkpoint_is_streamed(any_engine, saved, name, caplog):
     engine = any_engine("256KiB", min_paged_bytes=1024)
@@ -40,6 +41,7 @@ def test_a_checkpoint_is_streamed(any_engine, saved, name, caplog):
     assert engine.stats().bytes_read > 0 and "stays in memory" not in caplog.text
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("name", WHILE_LOADING)
 def test_quantizing_while_loading(any_engine, saved, name):
     pytest.importorskip(checkpoints.LIBRARIES[name])
@@ -50,6 +52,7 @@ def test_quantizing_while_loading(any_engine, saved, name):
     assert_same(passes(model), passes(expected))
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("name", ["nf4-nested", "int8", "torchao"])
 def test_a_model_that_is_in_memory_is_offloaded_moved_and_generates(any_engine, saved, name):
     engine = any_engine("256KiB", min_paged_bytes=1024)

@@ -93,6 +93,7 @@ def load_both(any_engine, folder, *model_class):
     return engine.from_pretrained(folder, *model_class), reference
 
 
+@pytest.mark.accelerators_take_turns
 def test_without_a_class_it_generates_and_trains_in_full(any_engine, folder):
     models = model, reference = load_both(any_engine, folder)
     assert type(model) is type(reference)

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.ranks import one_device
-from tests.ranks.launch import slow
 
 
-@pytest.mark.parametrize("case", [slow("own-collectives"), slow("different-paths"), "async-all-reduce"])
+@pytest.mark.slow  # test_collectives.py has quicker forms of these cases
+@pytest.mark.parametrize("case", ["own-collectives", "different-paths", "async-all-reduce"])
 def test_two_ranks_on_one_device_match_one_process(case):
     one_device.main("sim", [case], "forkserver")

@@ -38,7 +38,7 @@ early = functools.partial(ours, step_in_backward=True)
 @on_ranks()
 @pytest.mark.parametrize(
     ("ranks", "accelerator", "partition_weights"),
-    [(2, "cpu", True), (3, "cpu", True), (2, "sim", True), (3, "sim", True), slow(3, "sim", False)],
+    [(2, "cpu", True), slow(3, "cpu", True), slow(2, "sim", True), (3, "sim", True), slow(3, "sim", False)],
 )
 def test_a_transformer_with_clipping_and_accumulation(rank, partition_weights, accelerator):
     with rank.engine(accelerator=accelerator, partition_weights=partition_weights) as engine:

@@ -25,6 +25,7 @@ def loss_of(model, step):
     return model(image, steps, steps).sample.float().square().mean()
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("saving", "loading"),
     [

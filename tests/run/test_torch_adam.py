@@ -30,6 +30,7 @@ def engine_of(make):
     return make("512KiB", min_paged_bytes="16KiB")
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import offload_core
 from tests.core.support import assert_same, mlp, plain
-from tests.ranks.launch import on_ranks
+from tests.ranks.launch import on_ranks, slow
 from tests.trainers.support import as_under_torchrun
 
 
@@ -47,7 +47,7 @@ def train(wrapper, rank):
         return plain([wrapper.eval()({"x": torch.randn(8, 128)}), wrapper.state_dict()])
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", "sim"])
+@pytest.mark.parametrize("accelerator", [slow("cpu"), "sim"])
 @on_ranks(2)
 def test_it_trains_as_torchs_does_with_parameters_that_no_engine_knows(rank, accelerator):
     torch.manual_seed(rank.number)

@@ -172,6 +172,7 @@ def accelerate_loop(model, folder, precision, optimizer_class=torch.optim.AdamW)
     return first, second
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize(
     ("precision", "optimizer_class"),
     [("bf16", offload_core.AdamW), pytest.param("fp16", torch.optim.AdamW, marks=pytest.mark.slow)],

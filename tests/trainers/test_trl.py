@@ -54,6 +54,7 @@ def train(method, model, pretrained, folder, ranks=1):
     return history(trainer, "loss", "grad_norm"), plain(model.state_dict())
 
 
+@pytest.mark.accelerators_take_turns
 @pytest.mark.parametrize("method", ["DPO", pytest.param("GRPO", marks=pytest.mark.slow)])
 def test_one_process(any_engine, tmp_path, pretrained, method):
     engine = any_engine(min_paged_bytes="4KiB")
