@@ -146,7 +146,7 @@ class StagingWorker:
                 thread = threading.Thread(target=self._work, name="aio-staging", daemon=False)
                 try:
                     thread.start()
-                except RuntimeError:  # Python 3.12 starts none in an exit handler
+                except RuntimeError:  # at the thread limit, or in an exit handler of Python 3.12
                     transfer.run(_new_ring())
                     return transfer
                 self._thread, self._running = thread, True

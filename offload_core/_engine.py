@@ -17,9 +17,9 @@ from offload_core._construction import paging_at_birth
 from offload_core._errors import ConfigError
 from offload_core._folders import Folder, checkpoint_folder, swap_folders
 from offload_core._integrations import pipelines
-from offload_core._integrations._loads import streaming
 from offload_core._integrations._owners import note_owner
 from offload_core._integrations.kv_cache import page_kv_caches
+from offload_core._integrations.streaming import streaming
 from offload_core._integrations.trainers import watch_trainers
 from offload_core._loading import has_native_kernels, require_transformers
 from offload_core._optim.hooks import watch_optimizers

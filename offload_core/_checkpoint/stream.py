@@ -180,7 +180,7 @@ def _read_around_the_cache(tensor: PagedTensor, start: int, memory: torch.Tensor
     An update that was put off then has nowhere to leave its results. It runs here on copies, and stays pending.
     """
     handle, is_local = handle_of(tensor), block_of(tensor).remote is None
-    with handle.pager.guard.lock if is_local else contextlib.nullcontext():  # as `Remote` requires
+    with handle.pager.guard.lock if is_local else contextlib.nullcontext():  # a `Remote` is not read under it
         work = handle.pending
         if is_local and isinstance(work, Deferred) and work.can_preview(handle):
             handle.pager.read(handle.block, [(start, memory)])

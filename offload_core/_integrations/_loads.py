@@ -41,18 +41,6 @@ def requesting(request: Request | None) -> Iterator[None]:
         current_request.reset(token)
 
 
-@contextlib.contextmanager
-def streaming(pager: Pager, *, refuses_quantized: bool = False) -> Iterator[None]:
-    """Inside the block, the weights that this thread has a library load from files become paged tensors.
-
-    Some quantized formats cannot be streamed. Unless such a model is refused, its library loads it as usual.
-    """
-    from offload_core._integrations import diffusers, transformers  # which are built on this module
-
-    with requesting(Request(pager, refuses_quantized)), transformers.patch, diffusers.patch:
-        yield
-
-
 def when_requested(load: Callable[[Request, Function, dict[str, Any]], Any]) -> Function:
     """A hook for a `from_pretrained`. `load` is given it with the positional arguments bound, and the others."""
 

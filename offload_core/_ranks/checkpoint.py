@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import xxhash
+from torch import nn
+from torch.optim import Optimizer
 
 from offload_core._checkpoint import manifest
 from offload_core._checkpoint.folder import Transaction, replacing
@@ -56,14 +58,14 @@ def save_together(context: Context, describe: Callable[[], Save]) -> None:
         return job.create_files(transactions[0], keys)
 
     def fill() -> Records:
-        lot = _own_lot(job.tensors, rank, size)
-        for key in lot:
+        own = _assigned_tensors(job.tensors, rank, size)
+        for key in own:
             if not (path := job.folder / names[key]).exists():
                 raise CheckpointError(
                     f"{path}, which rank 0 has made, is not there for this rank. All ranks must save to one "
                     "folder, on a file system that they share."
                 )
-        return job.fill(names, lot, stream)
+        return job.fill(names, own, stream)
 
     def commit() -> None:
         for transaction in transactions:
@@ -86,19 +88,21 @@ def _digest(tensors: dict[str, Tensors]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(described).encode())
 
 
-def _own_lot(tensors: dict[str, Tensors], rank: int, size: int) -> dict[str, Tensors]:
+def _assigned_tensors(tensors: dict[str, Tensors], rank: int, size: int) -> dict[str, Tensors]:
     """By file. Each sharded tensor is written whole by some rank. Of what every rank has, rank 0's is saved."""
-    lot = dict(tensors)
-    for part in lot.keys() - {"extra"}:
-        sizes = {name: tensor.nbytes for name, tensor in lot[part].items() if storage_of(tensor)}
-        ranks = _assign(sizes, size, sum(t.nbytes for name, t in lot[part].items() if name not in sizes))
-        lot[part] = {name: t for name, t in lot[part].items() if ranks.get(name, 0) == rank}
-    return {manifest.file_key(part, rank): named for part, named in lot.items()}
+    assigned = dict(tensors)
+    for part in assigned.keys() - {"extra"}:
+        sizes = {name: tensor.nbytes for name, tensor in assigned[part].items() if storage_of(tensor)}
+        ranks = _assign(sizes, size, sum(t.nbytes for name, t in assigned[part].items() if name not in sizes))
+        assigned[part] = {name: t for name, t in assigned[part].items() if ranks.get(name, 0) == rank}
+    return {manifest.file_key(part, rank): named for part, named in assigned.items()}
 
 
 class LoadTogether(Load):
-    def __init__(self, context: Context, *arguments: Any) -> None:
-        super().__init__(context.pager, *arguments)
+    def __init__(
+        self, context: Context, folder: Path, model: nn.Module, optimizer: Optimizer | None, strict: bool
+    ) -> None:
+        super().__init__(context.pager, folder, model, optimizer, strict)
         self._context, self.saver = context, context.collectives.rank
 
     def new_reader(self, stream: Stream) -> Reader:
@@ -113,7 +117,7 @@ class LoadTogether(Load):
                 if part != "extra" and isinstance(reader, _ShardReader):
                     shared[part] = reader
             with refusing(self.folder):
-                checksums = {part: reader.verify_own_lot() for part, reader in shared.items()}
+                checksums = {part: reader.verify_assigned() for part, reader in shared.items()}
             return [*manifest.file_names(self.saved), *shared], checksums
 
         with self.reading() as (stream, files):
@@ -155,7 +159,7 @@ class _ShardReader(Reader):
     def verify(self, names: Iterable[str] | None = None) -> None:
         super().verify(set(self._files if names is None else names) - self.share_checksums.keys())
 
-    def verify_own_lot(self) -> dict[str, list[str]]:
+    def verify_assigned(self) -> dict[str, list[str]]:
         """Returns the `share_checksums` of those tensors."""
         ranks = _assign({name: self.layout(name).nbytes for name in self._files}, self._size)
         layouts = {name: self.layout(name) for name, rank in ranks.items() if rank == self._rank}

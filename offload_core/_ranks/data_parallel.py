@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from accelerators import Accelerator
 from offload_core._checkpoint.load import Load
@@ -124,9 +125,9 @@ class DataParallel(Peers, Group):
         self.settle(release=True)
         self._rendezvous.close()
 
-    def _new_load(self, *arguments: Any) -> Load:
+    def _new_load(self, folder: Path, model: nn.Module, optimizer: Optimizer | None, strict: bool) -> Load:
         self._steps.end_abandoned_step()
-        return LoadTogether(self._context, *arguments)
+        return LoadTogether(self._context, folder, model, optimizer, strict)
 
     def _close_at_exit(self) -> None:
         self.close(getattr(sys, "last_value", None))

@@ -47,5 +47,5 @@ class Group:
     def close(self, error: BaseException | None = None) -> None:
         """Part from the other ranks, before the pager closes."""
 
-    def _new_load(self, *arguments: Any) -> Load:
-        return Load(self.pager, *arguments)
+    def _new_load(self, folder: Path, model: nn.Module, optimizer: Optimizer | None, strict: bool) -> Load:
+        return Load(self.pager, folder, model, optimizer, strict)

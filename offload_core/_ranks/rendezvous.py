@@ -45,7 +45,7 @@ class Rendezvous:
         self.shards = Shards(collectives.size)
         self.lock = threading.RLock()  # held from an agreement until its collective is launched
         self.joiners: dict[str, Callable[[Request], object]] = {}  # by the first item of a request's key
-        self.spare_bytes = 0  # of the fullest cache, when the ranks last met
+        self.spare_bytes = 0  # of the fullest cache, as of the last rendezvous
         self._served_at = 0.0
         self.is_writing = self._has_closed_together = False
         self._changed = threading.Condition()
@@ -154,11 +154,14 @@ class Rendezvous:
         statuses = [Status(*row) for row in self._collectives.host_all_gather(own)]
         self._least_collectives = min(status.collectives for status in statuses)
         self._absent -= {rank for rank, status in enumerate(statuses) if status.is_present}
-        have_met, serves = all(status.is_present for status in statuses), schedule.can_serve_reads(statuses)
+        all_present, serves = (
+            all(status.is_present for status in statuses),
+            schedule.can_serve_reads(statuses),
+        )
         have_same_drops = all(status.dropped_digest == own.dropped_digest for status in statuses)
         are_alike = have_same_drops and all(status.digest == own.digest for status in statuses)
         messages = [(waiter.request, dropped, failure)] * len(statuses)
-        if is_told := serves or (have_met and not are_alike) or any(s.has_failed for s in statuses):
+        if is_told := serves or (all_present and not are_alike) or any(s.has_failed for s in statuses):
             messages = self._collectives.host_all_gather_object(messages[0])
         requests, drops, failures = zip(*messages, strict=True)
         if is_told or have_same_drops:
@@ -168,8 +171,8 @@ class Rendezvous:
         if all(status.op == Op.CLOSE for status in statuses):
             self._has_closed_together = True
             return "The engine is closed."
-        if have_met:
-            self._meet(waiter, requests, statuses)
+        if all_present:
+            self._match(waiter, requests, statuses)
         elif serves:
             return self._serve(waiter, requests)
         elif own.op != Op.NONE:
@@ -188,7 +191,7 @@ class Rendezvous:
             request.op, *digests, *flags, self._pager.admission.spare_bytes, *doing, int(1e3 * (now - since))
         )
 
-    def _meet(self, waiter: _Waiter, requests: Sequence[Request], statuses: Sequence[Status]) -> None:
+    def _match(self, waiter: _Waiter, requests: Sequence[Request], statuses: Sequence[Status]) -> None:
         first = min(requests, key=lambda request: (request.op, request.position))
         if all((request.op, request.key) == (first.op, first.key) for request in requests):
             self.spare_bytes = min(status.spare_bytes for status in statuses)

@@ -6,7 +6,7 @@ An engine works alone, and joins no collective, until the program itself says th
 import contextlib
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,7 +28,7 @@ from offload_core._integrations._patching import Function
 from offload_core._loading import QuantizedError, has_native_kernels
 from offload_core._ranks.param import is_data_parallel
 from offload_core._ranks.process_group import has_other_ranks, rank_and_size, select_device
-from offload_core._run.deepspeed import config_options, zero3_config
+from offload_core._run.deepspeed import zero3_config
 from offload_core._run.report import Report
 from offload_core._settings import MIN_PAGED_BYTES
 from offload_core._sizes import format_size
@@ -56,8 +56,8 @@ def _paused() -> Iterator[None]:
 class Placement:
     """A method that stands in for a library's function is given that, and then its arguments."""
 
-    def __init__(self, report: Report) -> None:
-        self._report, self.given = report, report.job.options
+    def __init__(self, report: Report, config_options: Callable[[], dict[str, Any]]) -> None:
+        self._report, self.given, self._config_options = report, report.job.options, config_options
         self._lock = threading.RLock()
         # By device, whether the ranks share it, and options, which a DeepSpeed config may change.
         self._engines: dict[tuple[torch.device, bool, str], Engine] = {}
@@ -119,7 +119,7 @@ class Placement:
 
     def options(self) -> dict[str, Any]:
         """The arguments of the engines: those of the command line, and for the rest what a config asks for."""
-        return config_options() | self.given
+        return self._config_options() | self.given
 
     def _is_active(self) -> bool:
         """Inside `engine.init()` the program's own engine decides. A DataLoader's worker has no budget."""

@@ -16,7 +16,7 @@ from offload_core._folders import swap_folders
 from offload_core._ranks.launcher import local_ranks
 from offload_core._ranks.param import is_data_parallel
 from offload_core._ranks.process_group import select_local_device
-from offload_core._run import hooks
+from offload_core._run import current
 from offload_core._run.deepspeed import configs
 from offload_core._sizes import MIB
 from offload_core._tensor.convert import provisional
@@ -82,11 +82,11 @@ def run_options(source: Config | ConfigSource) -> Options:
 
 def engine_of_run(config: Config | None) -> Engine | None:
     """None without `offload run`."""
-    if not hooks.reports:
+    if current.run is None:
         return None
     if config and not configs:
         configs.append(config)
-    run = hooks.placement()
+    run = current.run.placement()
     engine = run.shared_engine(for_now=not configs)
     folders = config and "nvme_path" not in run.given and run_options(config).get("nvme_path")
     if folders and not set(folders) <= set(run.options().get("nvme_path", ())):
@@ -106,10 +106,10 @@ def place(model: nn.Module, config: Config) -> Engine:
     buffer_dtype = config.dtype("data_types.buffer_dtype")
     buffers = model.buffers() if buffer_dtype else _running_statistics(model)
     cast(list(buffers), buffer_dtype or config.half_dtype)
-    if engine is None:
+    if engine is None or current.run is None:
         engine = _move_to_own_engine(model, engine_options(config))
     else:
-        hooks.placement().count(engine.offload(model))
+        current.run.placement().count(engine.offload(model))
     if config[f"{ZERO}.stage"] == 3:
         mark(model.parameters())
     return engine
@@ -118,10 +118,8 @@ def place(model: nn.Module, config: Config) -> Engine:
 def _move_to_own_engine(model: nn.Module, options: Options) -> Engine:
     # Weights that the ranks already share cannot move to another engine.
     known = {module: homes[module] for module in model.modules() if module in homes}
-    if (
-        len({home[1] for part, home in known.items() if any(map(is_data_parallel, part.parameters(False)))})
-        > 1
-    ):
+    shared = (part for part in known if any(map(is_data_parallel, part.parameters(recurse=False))))
+    if len({known[part][1] for part in shared}) > 1:
         raise ConfigError(
             "On several ranks, the parts of a model must come from one zero.Init. Build them in one `with` block, "
             "or keep the object and enter it again."

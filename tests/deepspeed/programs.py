@@ -177,6 +177,6 @@ def dpo(config):
 
 
 def measured(program, *arguments, **options):
-    from offload_core._run.hooks import placement
+    from offload_core._run.current import run
 
-    return globals()[program](*arguments, **options), placement().shared_engine().stats()
+    return globals()[program](*arguments, **options), run.placement().shared_engine().stats()

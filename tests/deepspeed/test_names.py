@@ -17,7 +17,7 @@ from accelerate.utils import DeepSpeedPlugin
 
 import offload_core.deepspeed as deepspeed
 from offload_core import ConfigError, UnsupportedError
-from offload_core._run import hooks
+from offload_core._run import current
 from offload_core.deepspeed import utils
 from tests.core.support import MIB, assert_same, is_paged, plain
 from tests.deepspeed.support import (
@@ -64,7 +64,7 @@ def test_deepspeed_is_the_layer_only_under_offload_run():
 
 def options_of_a_script(*words):
     sys.argv = ["train.py", *words]
-    return hooks.placement().options()
+    return current.run.placement().options()
 
 
 def test_the_command_line_beats_the_config():

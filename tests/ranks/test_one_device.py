@@ -1,4 +1,4 @@
-"""A rehearsal of what `make gpu-check` runs over NCCL."""
+"""A dry run of what `make gpu-check` runs over NCCL."""
 
 import pytest
 

@@ -63,7 +63,7 @@ def _server():
 
 
 def _run_rank(scratch, rank, ranks, port):
-    from offload_core._run import hooks
+    from offload_core._run import current
 
     signal.alarm(DEADLINE_SECONDS)
     log = os.open(scratch / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
@@ -72,7 +72,7 @@ def _run_rank(scratch, rank, ranks, port):
     job = torch.load(scratch / "job", weights_only=False)
     os.chdir(job["folder"])
     os.environ.update(job["variables"])
-    hooks.reports[0].job.options.update(job["options"])
+    current.run.report.job.options.update(job["options"])
     if ranks > 1:
         numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         launch = {**numbers, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}

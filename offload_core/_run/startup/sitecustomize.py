@@ -10,7 +10,7 @@ _folder = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _folder]
 try:
     if importlib.util.find_spec("offload_core"):  # the program may start the Python of another environment
-        importlib.import_module("offload_core._run.hooks").install()
+        importlib.import_module("offload_core._run_hooks.install").install()
 finally:
     # The environment's own, which this one has hidden.
     _ours = sys.modules.pop(__name__)

@@ -19,14 +19,14 @@ from offload_core.deepspeed._accumulation import Accumulation
 from offload_core.deepspeed._config import Config
 from offload_core.deepspeed._keys import ZERO
 from offload_core.deepspeed._loss_scale import LossScale
-from offload_core.deepspeed._optimizers import (
+from offload_core.deepspeed._placement import engine_options, place
+from offload_core.deepspeed._update import gradient_norm, update
+from offload_core.deepspeed.runtime._optimizers import (
     add_wrapper_attributes,
     choose_optimizer,
     choose_scheduler,
     same_groups,
 )
-from offload_core.deepspeed._placement import engine_options, place
-from offload_core.deepspeed._update import gradient_norm, update
 
 logger = logging.getLogger(__name__)
 

@@ -4,31 +4,26 @@ import atexit
 import contextlib
 import functools
 import importlib
-import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offload_core._integrations._patching import Function, Hooks, ModulePatch, hooks_into
-from offload_core._run import deepspeed
+from offload_core._run import current
 from offload_core._run.job import Job
 from offload_core._run.report import Report
-
-if TYPE_CHECKING:
-    from offload_core._run.placement import Placement
+from offload_core._run_hooks import deepspeed
 
 # Never closed: exit handlers and threads use models after the main module has ended.
 _hooks = contextlib.ExitStack()
-_placements: dict[int, "Placement"] = {}  # by process, since a forked one cannot use its parent's engines
-reports: list[Report] = []  # one under `offload run`, and otherwise none
 
 
 def install() -> None:
     if (job := Job.inherited()) is None:
         return
-    reports.append(Report(job))
-    atexit.register(reports[0].at_exit)  # the first to be registered runs last
+    current.run = current.Run(Report(job), deepspeed.config_options)
+    atexit.register(current.run.report.at_exit)  # the first to be registered runs last
     sys.meta_path.insert(0, deepspeed.Finder())
     for library, name in ("transformers", "modeling_utils"), ("diffusers", "models.modeling_utils"):
         _hooks.enter_context(ModulePatch(f"{library}.{name}", functools.partial(_loading_hooks, library)))
@@ -36,14 +31,12 @@ def install() -> None:
         _hooks.enter_context(hooks_into(name, hooks))
 
 
-def placement() -> "Placement":
-    from offload_core._run.placement import Placement
-
-    return _placements.get(pid := os.getpid()) or _placements.setdefault(pid, Placement(reports[0]))
-
-
 def _method(name: str, *first: object) -> Function:
-    return lambda *args, **kwargs: getattr(placement(), name)(*first, *args, **kwargs)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        assert current.run is not None
+        return getattr(current.run.placement(), name)(*first, *args, **kwargs)
+
+    return hook
 
 
 def _through_a_copy(collective: Function, /, tensor: Any, *args: Any, **kwargs: Any) -> Any:
