@@ -330,7 +330,7 @@ def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], bool]) -> N
     """Call back before `a.data = b` where either is a wrapper subclass. True vouches for the assignment.
 
     With a plain `a`, torch would copy the wrapper's null storage into it, and crash on the next op.
-    This check is the only op that it dispatches on the way, and plain tensors never reach this key.
+    This check is the only op that it dispatches on the way.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -338,8 +338,30 @@ def before_set_data(callback: Callable[[torch.Tensor, torch.Tensor], bool]) -> N
         native = torch._C.DispatchKey.CompositeImplicitAutograd
         return callback(tensor, source) or bool(op._op_dk(native, tensor, source))
 
+    _on_subclasses(op, check)
+
+
+def set_to_parts_of(kind: type[torch.Tensor]) -> None:
+    """`a.set_(b, offset, size, stride)` would take the null storage of such a `b`, and crash on the next op.
+
+    It is decomposed before any subclass sees it, but `a.set_(view)` is not.
+    """
+    op = torch.ops.aten.set_.source_Tensor_storage_offset
+
+    def set_(tensor: Any, source: torch.Tensor, offset: int, size: list[int], stride: Any = ()) -> Any:
+        if not (isinstance(source, kind) and source.is_contiguous()):  # torch refuses one that is not
+            native = torch._C.DispatchKey.CompositeImplicitAutograd
+            return op._op_dk(native, tensor, source, offset, size, stride)
+        stride = stride or torch.empty(size, device="meta").stride()
+        return tensor.set_(source.detach().as_strided(size, stride, source.storage_offset() + offset))
+
+    _on_subclasses(op, set_)
+
+
+def _on_subclasses(op: Op, kernel: Callable[..., Any]) -> None:
+    """Plain tensors never reach this key."""
     library = torch.library.Library("aten", "IMPL")
-    library.impl(op, check, "PythonTLSSnapshot")
+    library.impl(op, kernel, "PythonTLSSnapshot")
     _libraries.append(library)
 
 

@@ -415,3 +415,4 @@ def _prepare_set_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
 
 
 _torch_private.before_set_data(_prepare_set_data)
+_torch_private.set_to_parts_of(Wrapper)

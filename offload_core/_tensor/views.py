@@ -87,9 +87,10 @@ def set_(call: Call) -> torch.Tensor:
 
 def is_set_to(call: Call) -> bool:
     first, second = call.args
-    return (
-        len(call.paged) == 2
-        and first._handle is second._handle
-        and (first.storage_offset(), first.shape, first.stride())
-        == (second.storage_offset(), second.shape, second.stride())
+    if len(call.paged) == 1:
+        return call.paged[0]._handle.block.is_aliased and run(call)
+    return first._handle is second._handle and (first.storage_offset(), first.shape, first.stride()) == (
+        second.storage_offset(),
+        second.shape,
+        second.stride(),
     )
