@@ -152,7 +152,8 @@ class Reducer:
         assert gradient is not None
         with torch.no_grad():
             flat, earlier = flattened(param.laid_like_weight(gradient)), self._held.get(param.number)
-            self._held[param.number] = flat if earlier is None else earlier + flat
+            is_dropped = self._storage(param) is None  # by a hook, since the earlier one was held
+            self._held[param.number] = flat if earlier is None or is_dropped else earlier + flat
         self._collectives.use()
         self._local.discard(param.number)
         self._ensure_storage(param)
@@ -211,8 +212,10 @@ class Reducer:
                             self._held[param.number] = self._paged(param, gradient)
                     return
                 wait = self._collectives.reduce_scatter(rows)
-            for param, given in zip(batch, zip(*notes, strict=True), strict=True):
-                self._ensure_storage(param).note_change()
+            for param, gradient, given in zip(batch, own, zip(*notes, strict=True), strict=True):
+                # One that a hook has dropped or replaced since it was held must not come back.
+                if gradient is None or self._storage(param) is not None:
+                    self._ensure_storage(param).note_change()
                 self._partial.update([] if all(given) else [param.number])
             self.in_flight = functools.partial(self._store, batch, wait, start, start + chunk >= length)
             request = Request(Op.BARRIER, request.activity, start, request.note)
