@@ -7,7 +7,7 @@ import torch
 
 from offload_core._tensor.call import Call, budget_of, fits, op_name, run
 from offload_core._tensor.layout import CPU, Rows, first_byte, runs
-from offload_core._tensor.paged import PagedTensor, plain_copy
+from offload_core._tensor.paged import PagedTensor
 
 _MAX_MODE = 2
 _FEW_ROWS = 256
@@ -22,8 +22,6 @@ def look_up(call: Call) -> Any:
     ):
         return run(call)
     indices = call.tensors[1]
-    if isinstance(indices, PagedTensor):
-        indices = plain_copy(indices)
     if name == "index":
         indices = torch.where(indices < 0, indices + len(table), indices)
     rows, positions = indices.cpu().unique(return_inverse=True)
