@@ -83,9 +83,8 @@ class ShardedStorage(Shard, Remote):
         pager = self.context.pager
         like = torch.empty(self.share.stop - self.share.start, dtype=self.dtype, device="meta")
         self.local = new_paged(pager, like, pager.device, kind=kind, stable_key=stable_key, origin=origin)
-        handle_of(
-            self.local
-        ).has_had_gradient = True  # so that no function of it is left to be computed later
+        handle = handle_of(self.local)
+        handle.has_had_gradient = True  # so that no function of it is left to be computed later
         return self.local
 
     @property

@@ -57,7 +57,7 @@ class Derivation(Recomputed):
         return Window(result.untyped_storage(), -first * self._slice_bytes)
 
     def resolve(self, handle: Handle) -> None:
-        guard = handle.pager.guard  # the sources may be `Remote`, which needs its lock
+        guard = handle.pager.guard  # a `Remote` source cannot be read under its lock
         with guard.lock if guard.peers is None else contextlib.nullcontext():
             if handle.pending is not self:
                 return
@@ -105,9 +105,8 @@ def of_elements(call: Call) -> PagedTensor | None:
     keeps_layout = options.get("memory_format") in (None, torch.preserve_format)
     if not (is_here and keeps_layout) or options.get("pin_memory"):
         return None
-    if lead._handle.pager.admission.has_room(
-        4 * lead.numel()
-    ):  # the result is taken to be no wider than fp32
+    nbytes = 4 * lead.numel()  # the result is taken to be no wider than fp32
+    if lead._handle.pager.admission.has_room(nbytes):
         return None
     dtype = _sample(call).dtype
     if op_name(call.op) in ("clone", "_to_copy") and dtype == lead.dtype:

@@ -89,8 +89,5 @@ def is_set_to(call: Call) -> bool:
     first, second = call.args
     if len(call.paged) == 1:
         return call.paged[0]._handle.block.is_aliased and run(call)
-    return first._handle is second._handle and (first.storage_offset(), first.shape, first.stride()) == (
-        second.storage_offset(),
-        second.shape,
-        second.stride(),
-    )
+    layouts = {(tensor.storage_offset(), tensor.shape, tensor.stride()) for tensor in call.args}
+    return first._handle is second._handle and len(layouts) == 1

@@ -51,10 +51,8 @@ def lazy_product(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> LazyTen
     height, width, pager = inputs.shape[0], right.shape[1], right._handle.pager
     if 4 * height * width <= MIN_LAZY_BYTES or (tiling := _tiling(right, height, width)) is None:
         return None
-    is_of_head = is_head(width, len(right), _widest_inputs.get(pager, width)) and right.stride() == (
-        1,
-        len(right),
-    )
+    is_of_linear = right.stride() == (1, len(right))
+    is_of_head = is_of_linear and is_head(width, len(right), _widest_inputs.get(pager, width))
     is_usual = (
         op in _PRODUCTS
         and not kwargs
