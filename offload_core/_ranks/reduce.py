@@ -35,6 +35,8 @@ class Reducer:
         self._context, self._rendezvous, self._collectives = context, context.rendezvous, context.collectives
         # This rank's own gradients, flat, until their bucket is reduced.
         self._held: dict[int, torch.Tensor] = {}
+        # Where their averages go. A hook may take that gradient off its weight meanwhile, and drop or keep it.
+        self._targets: dict[int, ShardedStorage] = {}
         self._local: set[int] = set()  # parameters whose `.grad` is this rank's own
         self._partial: set[int] = set()  # those that only some ranks have given a gradient in this pass
         self._if_backward_raises: weakref.finalize[Any, Any] | None = None
@@ -150,13 +152,14 @@ class Reducer:
 
     def _hold(self, param: Param, gradient: torch.Tensor | None) -> None:
         assert gradient is not None
+        if param.number in self._held and self._targets[param.number] is not self._storage(param):
+            self._reduce(param.bucket, Patience.ENDLESS)
         with torch.no_grad():
             flat, earlier = flattened(param.laid_like_weight(gradient)), self._held.get(param.number)
-            is_dropped = self._storage(param) is None  # by a hook, since the earlier one was held
-            self._held[param.number] = flat if earlier is None or is_dropped else earlier + flat
+            self._held[param.number] = flat if earlier is None else earlier + flat
         self._collectives.use()
         self._local.discard(param.number)
-        self._ensure_storage(param)
+        self._targets[param.number] = self._ensure_storage(param)
         weight = param.weight
         if isinstance(weight, PagedTensor) and weight._take_gradient is not None:  # it is about to be updated
             handle_of(weight).release_dependents()
@@ -189,7 +192,7 @@ class Reducer:
         """A sum can be taken in parts, so a rank that has no gradient yet gives zeros, and may add its own later."""
         have_arrived = [number in self._held for number in request.key[1]]
         for param in map(self.params.__getitem__, request.key[1]):
-            if self.is_local(param):  # from an earlier pass
+            if param.number not in self._held and self.is_local(param):  # from an earlier pass
                 self._hold(param, param.weight.grad)
         self._launch(request._replace(note=have_arrived))
         self.finish()
@@ -199,6 +202,7 @@ class Reducer:
         self._rendezvous.catch_up()
         batch = [self.params[number] for number in request.key[1]]
         own = [self._held.pop(param.number, None) for param in batch]
+        awaited = [self._targets.pop(param.number, None) for param in batch]
         length = sum(param.own_numel for param in batch)
         chunk = self._context.all_gather.bucket_bytes // (self._collectives.size * batch[0].weight.itemsize)
         chunk = length if len(batch) > 1 else max(chunk, 1)  # only a weight that is alone can exceed a bucket
@@ -207,17 +211,19 @@ class Reducer:
             rows = self._pack(batch, own, start, chunk)
             with self._rendezvous.lock:
                 if (notes := self._rendezvous.agree(request)) is None:  # they wait in pages instead
-                    for param, gradient in zip(batch, own, strict=True):
-                        if gradient is not None:
+                    for param, gradient, target in zip(batch, own, awaited, strict=True):
+                        if gradient is not None and target is not None:
                             self._held[param.number] = self._paged(param, gradient)
+                            self._targets[param.number] = target
                     return
                 wait = self._collectives.reduce_scatter(rows)
-            for param, gradient, given in zip(batch, own, zip(*notes, strict=True), strict=True):
-                # One that a hook has dropped or replaced since it was held must not come back.
-                if gradient is None or self._storage(param) is not None:
-                    self._ensure_storage(param).note_change()
+            targets = [each or self._ensure_storage(p) for p, each in zip(batch, awaited, strict=True)]
+            for param, storage, given in zip(batch, targets, zip(*notes, strict=True), strict=True):
+                storage.note_change()
                 self._partial.update([] if all(given) else [param.number])
-            self.in_flight = functools.partial(self._store, batch, wait, start, start + chunk >= length)
+            self.in_flight = functools.partial(
+                self._store, batch, targets, wait, start, start + chunk >= length
+            )
             request = Request(Op.BARRIER, request.activity, start, request.note)
             self._context.pager.heap.note_turnover(rows.nbytes * rows.is_cpu)
 
@@ -237,18 +243,14 @@ class Reducer:
             place[-1, : max(len(last) - start, 0)].copy_(last[start : start + chunk])
         return rows
 
-    def _store(self, batch: list[Param], wait: Wait, start: int, is_last: bool) -> None:
+    def _store(
+        self, batch: list[Param], targets: list[ShardedStorage], wait: Wait, start: int, is_last: bool
+    ) -> None:
         pager, means = self._context.pager, wait().div_(self._collectives.size).to(self._context.pager.device)
         sizes = [param.own_numel for param in batch] if len(batch) > 1 else [len(means)]
-        for param, total in zip(batch, means.split(sizes), strict=True):
-            weight, storage, stable_key = (
-                param.weight,
-                self._storage(param),
-                ("gradient", "shard", param.number),
-            )
+        for param, storage, total in zip(batch, targets, means.split(sizes), strict=True):
+            weight, stable_key = param.weight, ("gradient", "shard", param.number)
             assert isinstance(weight, PagedTensor)
-            if storage is None:  # a hook has dropped it
-                continue
             count = storage.share.stop - storage.share.start
             mean = (total if weight.is_complex() else total.real)[: max(count - start, 0)].to(weight.dtype)
             if is_all_of_it := storage.local is None and start == 0 and is_last:
@@ -263,7 +265,8 @@ class Reducer:
             if (weights := storage_of(weight)) is not None:
                 weights.is_in_use = True
             is_complete = param.number not in self._partial and param.number not in self._held
-            if is_complete and weight._take_gradient is not None and weight._take_gradient(weight):
+            take = weight._take_gradient if storage is self._storage(param) else None
+            if is_complete and take is not None and take(weight):
                 storage.local = None
                 continue
             if is_all_of_it:

@@ -1,5 +1,7 @@
 """Loops that few programs have, on two ranks."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from offload_core import UnsupportedError
 from offload_core._ranks import schedule
 from tests.core.support import assert_same
 from tests.ranks.launch import on_ranks
-from tests.ranks.oracle import TOLERANCE, WIDTH, built_on_each_rank, odd_mlp, squared_error
+from tests.ranks.oracle import TOLERANCE, WIDTH, Branches, built_on_each_rank, odd_mlp, squared_error
 
 
 def backward(model, ranks):
@@ -48,6 +50,32 @@ def test_a_hook_may_drop_or_replace_a_gradient_without_reading_it(rank):
             torch.optim.SGD(each.parameters(), lr=1).step()
         assert model[0][0].weight.grad is None and model[1][0].weight.grad is None
         assert_same(model.state_dict(), reference.state_dict(), TOLERANCE)
+
+
+@on_ranks(2)
+def test_a_hook_may_take_a_gradient_off_its_weight_and_read_it_later(rank):
+    def gradients(model, ranks):
+        kept = []
+
+        def take(weight):
+            kept.append(weight.grad)
+            weight.grad = None
+
+        def run():
+            batches = [torch.randn(5, WIDTH, generator=torch.manual_seed(number)) for number in ranks]
+            model(torch.cat(batches), [0, 1, 1, 2]).square().mean().backward()
+
+        run()
+        for layer in model.layers:
+            layer[0].weight.register_post_accumulate_grad_hook(take)
+        run()
+        run()
+        return kept
+
+    with rank.engine() as engine:
+        for checkpointed in False, True:  # with it, one pass gives the repeated layer two gradients
+            reference, model = built_on_each_rank(rank, engine, functools.partial(Branches, checkpointed))
+            assert_same(gradients(model, [rank.number]), gradients(reference, range(rank.count)), TOLERANCE)
 
 
 @on_ranks(2)
