@@ -238,3 +238,12 @@ def test_a_bad_record_of_another_form(record, pattern):
 def test_prompts_come_from_the_same_formats(offload, llama):
     result = offload("generate", llama, "--prompts", save("p.parquet", ROWS), "--max-new-tokens", 1)
     assert [json.loads(line)["prompt"] for line in result.stdout.splitlines()] == [pair[0] for pair in PAIRS]
+
+
+def test_messages_may_be_maps_and_their_content_may_be_in_parts():
+    messages = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]
+    kind = pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    column = pyarrow.array([[list(message.items()) for message in messages]], kind)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": column}), "d.parquet")
+    parts = [{**each, "content": [{"type": "text", "text": c} for c in each["content"]]} for each in messages]
+    assert records("d.parquet") == records(save("d.jsonl", [{"messages": parts}])) == [Chat(messages, None)]

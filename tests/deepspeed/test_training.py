@@ -337,3 +337,25 @@ def test_deepspeed_is_never_imported(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_weight_that_the_last_micro_step_leaves_out_keeps_its_fp32_sum():
+    def step(engine, parts):
+        for number, part in enumerate(parts):
+            engine.backward(loss_of(part, number))
+            engine.step()
+        return engine.module[2].weight
+
+    options = {"bf16": BF16, "optimizer": SGD, "gradient_accumulation_steps": 2, "gradient_clipping": 0}
+    summed, usual = start(**options, data_types={"grad_accum_dtype": "fp32"}), start(**options)
+    actual, expected = (step(each, [each, each.module[0]]) for each in (summed, usual))
+    assert_same(actual, expected)
+    assert not torch.equal(actual.cpu(), new_model()[2].weight.bfloat16())
+
+
+def test_state_that_an_optimizer_made_in_bf16_is_widened():
+    engine = start(bf16=BF16, optimizer={"type": "Adagrad", "params": {"lr": 0.01}}, gradient_clipping=0)
+    train(engine, [0])
+    loss_of(reference := new_model().bfloat16(), 0).backward()
+    sums = [engine.optimizer.state[weight]["sum"] for weight in weights(engine)]
+    assert_same(sums, [weight.grad.float().square() for weight in weights(reference)])
