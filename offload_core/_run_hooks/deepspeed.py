@@ -76,7 +76,7 @@ def _give_local_rank(add_argument: Function, parser: object, /, *names: Any, **k
     if "--local_rank" in names and (
         "deepspeed" in sys.modules or any(word.startswith("--deepspeed") for word in sys.argv[1:])
     ):
-        kwargs.update(default=local_rank() or 0, required=False)
+        kwargs.update(default=int(os.environ.get("LOCAL_RANK") or 0), required=False)
     return add_argument(parser, *names, **kwargs)
 
 

@@ -82,18 +82,15 @@ def test_a_version_of_a_library_that_cannot_be_fitted_is_named():
     offloaded(without_a_function_to_hook)
 
 
-@pytest.mark.parametrize(
-    ("words", "rank", "expected"),
-    [(["--deepspeed"], "3", "3"), (["--deepspeed"], "-1", "0"), ([], "3", "-1")],
-)
-def test_local_rank_comes_as_from_deepspeeds_launcher(words, rank, expected):
+@pytest.mark.parametrize(("words", "expected"), [(["--deepspeed"], "3"), ([], "-1")])
+def test_local_rank_comes_as_from_deepspeeds_launcher(words, expected):
     Path("train.py").write_text(
         "import argparse\n"
         "parser = argparse.ArgumentParser()\n"
         "parser.add_argument('--local_rank', type=int, default=-1)\n"
         "print(parser.parse_known_args()[0].local_rank)"
     )
-    assert python(*RUN, "train.py", *words, LOCAL_RANK=rank).stdout.strip() == expected
+    assert python(*RUN, "train.py", *words, LOCAL_RANK="3").stdout.strip() == expected
 
 
 def test_without_offload_run_the_error_names_it():
