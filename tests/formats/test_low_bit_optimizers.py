@@ -44,7 +44,6 @@ def train(model, optimizer, steps=3, width=256):
 libraries = pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
 
 
-@pytest.mark.accelerators_take_turns
 @libraries
 @pytest.mark.parametrize("in_tiles", [False, True])
 def test_the_numbers_are_the_librarys_own(any_engine, library, in_tiles, monkeypatch):
