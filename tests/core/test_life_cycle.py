@@ -107,7 +107,8 @@ def test_the_swap_file_is_one_private_nameless_and_preallocated(cpu_engine, tmp_
     assert not list((tmp_path / "swap").iterdir()) and status.st_mode & 0o077 == 0
     assert status.st_blocks * 512 >= status.st_size >= 16 * MIB
     train(model, optimizer, lambda m, step: regression_loss(m, step, 512), steps=2)
-    assert swap_files(tmp_path / "swap")[0].st_size == status.st_size
+    # Slots of different sizes leave gaps, which depend on when writes finish.
+    assert status.st_size <= swap_files(tmp_path / "swap")[0].st_size < 1.01 * status.st_size
 
 
 def test_the_swap_grows_after_its_folder_was_removed(cpu_engine, tmp_path):
