@@ -128,7 +128,8 @@ def rows_of_zeros(new):
 
 def each(new):
     tensors = [random(new), torch.randn(5).to(random(new).device), random(new, 7)]
-    return torch._foreach_max(tensors), torch._foreach_powsum(tensors, 3)
+    powsum = getattr(torch, "_foreach_powsum", torch._foreach_norm)  # older versions of torch lack it
+    return torch._foreach_max(tensors), powsum(tensors, 3)
 
 
 def made_in_its_image(new):
