@@ -29,7 +29,7 @@ def has_other_ranks() -> bool:
 
 
 def rank_and_size() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if has_other_ranks() else (0, 1)
+    return dist.get_rank(), dist.get_world_size()
 
 
 def start_if_launched(accelerator: Accelerator) -> None:

@@ -154,10 +154,8 @@ class Rendezvous:
         statuses = [Status(*row) for row in self._collectives.host_all_gather(own)]
         self._least_collectives = min(status.collectives for status in statuses)
         self._absent -= {rank for rank, status in enumerate(statuses) if status.is_present}
-        all_present, serves = (
-            all(status.is_present for status in statuses),
-            schedule.can_serve_reads(statuses),
-        )
+        all_present = all(status.is_present for status in statuses)
+        serves = schedule.can_serve_reads(statuses)
         have_same_drops = all(status.dropped_digest == own.dropped_digest for status in statuses)
         are_alike = have_same_drops and all(status.digest == own.digest for status in statuses)
         messages = [(waiter.request, dropped, failure)] * len(statuses)

@@ -13,9 +13,8 @@ if TYPE_CHECKING:
 class Run:
     def __init__(self, report: Report, config_options: Callable[[], dict[str, Any]]) -> None:
         self.report, self._config_options = report, config_options
-        self._placements: dict[
-            int, Placement
-        ] = {}  # by process: a forked one cannot use its parent's engines
+        # By process: a forked one cannot use its parent's engines.
+        self._placements: dict[int, Placement] = {}
 
     def placement(self) -> "Placement":
         from offload_core._run.placement import Placement  # only now, since it imports torch

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+import accelerators
 import offload_core
 from tests.core.support import poison_frames
 
@@ -21,6 +22,14 @@ def poison_free_frames(monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def sim():
+    backend = accelerators.resolve_accelerator("sim")
+    whole = backend.memory_info().total_bytes
+    yield backend
+    backend.set_capacity(whole)
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import accelerators
 import offload_core
 from offload_core._torch_private import saving_hooks
 from tests.core.models import build
@@ -208,14 +207,6 @@ def test_reads_from_disk_are_ahead_of_time_from_the_first_step_at_any_length(any
     for rows in (64, 50, 77):
         loss, before = model(rows_for(model, rows), between=chain), engine.stats().bytes_read
         assert hit_rate(engine, loss.backward) > 0.8 and engine.stats().bytes_read - before > 500 * KIB
-
-
-@pytest.fixture
-def sim():
-    backend = accelerators.resolve_accelerator("sim")
-    whole = backend.memory_info().total_bytes
-    yield backend
-    backend.set_capacity(whole)
 
 
 def test_each_storage_crosses_the_link_once_each_way_and_the_host_never_waits(cpu_engine, sim):

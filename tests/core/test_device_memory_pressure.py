@@ -4,19 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-import accelerators
 import offload_core
 from tests.core.support import KIB, MIB, assert_same, mlp, plain, twins
 
 WIDTH = 256
-
-
-@pytest.fixture
-def sim():
-    sim = accelerators.resolve_accelerator("sim")
-    whole = sim.memory_info().total_bytes
-    yield sim
-    sim.set_capacity(whole)
 
 
 def leave_free(sim, nbytes):

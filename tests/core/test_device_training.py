@@ -157,11 +157,6 @@ def test_an_edit_between_steps_reaches_an_update_that_would_not_read_the_weight(
     assert_identical(*results)
 
 
-@pytest.fixture
-def sim():
-    return accelerators.resolve_accelerator("sim")
-
-
 def steady_loop(engine, recipe, model=None):
     options = RECIPES[recipe]
     model = (model or Stack()).to(options.get("dtype", torch.float32))
